@@ -49,14 +49,16 @@ function(kaon_module name)
 endfunction()
 
 kaon_module(base FOLDERS src/base LINKS ${LIB_jansson} Threads::Threads m ${CMAKE_DL_LIBS})
-kaon_module(text FOLDERS src/text src/text/jinja LINKS kaon_base ${LIB_pcre2-8} ${LIB_utf8proc})
+kaon_module(text FOLDERS src/text src/text/jinja src/text/reply src/text/grammar
+            LINKS kaon_base ${LIB_pcre2-8} ${LIB_utf8proc})
 kaon_module(weights FOLDERS src/weights src/weights/hub LINKS kaon_base ${LIB_sodium} ${LIB_md})
 kaon_module(ops FOLDERS src/ops src/ops/cpu LINKS kaon_weights OpenMP::OpenMP_C)
 kaon_module(models FOLDERS src/models src/models/layers LINKS kaon_ops)
-kaon_module(cache FOLDERS src/cache LINKS kaon_base)
+kaon_module(cache FOLDERS src/cache LINKS kaon_base ${LIB_sodium})
 kaon_module(sched FOLDERS src/sched LINKS kaon_cache)
 kaon_module(engine FOLDERS src/engine LINKS kaon_sched kaon_models kaon_text)
-kaon_module(server FOLDERS src/server LINKS kaon_engine ${LIB_event_pthreads} ${LIB_event})
+kaon_module(server FOLDERS src/server src/server/anthropic src/server/responses
+            LINKS kaon_engine ${LIB_event_pthreads} ${LIB_event})
 kaon_module(bench FOLDERS src/bench LINKS kaon_text ${LIB_event})
 
 if(KAON_HAS_CUDA)

@@ -56,9 +56,22 @@ typedef struct {
     /* Forced acceptance, for benchmarks: the text is meaningless. The rate's default is -1, since 0 is a
      * rate. */
     double spec_decode_acceptance_length, spec_decode_acceptance_rate;
+
+    bool enable_prefix_caching;               /* true by default */
+    int32_t state_checkpoint_interval_tokens; /* 8192 by default; 0 means no checkpoints */
+    double kv_offloading_size;                /* GiB */
+    const char *kv_transfer_config;
+
+    const char *reasoning_parser, *tool_call_parser;
+    bool parse_quoted_control_tokens;
 } kaon_options;
 
-enum { KAON_MAX_TOP_LOGPROBS = 20, KAON_MAX_LOGIT_BIAS = 1024, KAON_MAX_STOPS = 64 };
+enum {
+    KAON_MAX_TOP_LOGPROBS = 20,
+    KAON_MAX_LOGIT_BIAS = 1024,
+    KAON_MAX_STOPS = 64,
+    KAON_MAX_SALT_BYTES = 1024
+};
 
 typedef struct {
     int32_t token;
@@ -89,6 +102,8 @@ typedef struct {
 
     int32_t top_logprobs; /* -1: no log-probabilities. Else how many alternatives go with each token */
     bool score_prompt;    /* also report the prompt's tokens, from the second on */
+
+    const char *cache_salt; /* requests share cached prefixes only if theirs are equal; or NULL */
 } kaon_request;
 
 typedef struct {
@@ -122,6 +137,7 @@ typedef struct {
     kaon_finish finish;      /* anything but KAON_RUNNING marks the request's last event */
     const char *stop_string; /* the one that ended the request, or NULL */
     const kaon_error *error; /* with KAON_FINISH_ERROR */
+    int32_t n_cached;        /* prompt tokens that came from the prefix cache */
 } kaon_event;
 
 /* Runs on the engine's thread, so it must not block. It may call kaon_submit and kaon_cancel. */

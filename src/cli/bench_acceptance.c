@@ -182,7 +182,7 @@ static json_t *template_variables(const kaon_options *o, bool thinks) {
 static bool encode(token_list *out, const engine_text *model, const json_t *prompt, const json_t *variables,
                    kaon_error *err) {
     const json_t *text = json_member(prompt, "text");
-    chat_input chat = {json_member(prompt, "messages"), json_member(prompt, "tools"), variables, true, false};
+    chat_input chat = {json_member(prompt, "messages"), json_member(prompt, "tools"), variables, true, false, NULL};
     if (variables)
         return chat_render(model->chat, out, &chat, err);
     if (!text || chat.tools)

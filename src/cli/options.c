@@ -156,6 +156,8 @@ static bool apply(parser *p, entry *e, const char *name, const char *attached) {
         return false;
     if (row->kind == OPTION_FLAG)
         *(bool *)e->field = true;
+    if (row->kind == OPTION_SWITCH)
+        *(bool *)e->field = strncmp(name, "--no-", 5) != 0;
     if (row->kind == OPTION_SETS)
         *(const char **)e->field = row->implied;
     if (row->kind == OPTION_UNUSED)

@@ -4,6 +4,7 @@
 
 typedef enum {
     OPTION_FLAG,    /* bool */
+    OPTION_SWITCH,  /* bool: set by the first spelling, and cleared by one that starts with --no- */
     OPTION_INT,     /* int32_t, from min to max */
     OPTION_INT64,   /* int64_t, from min to max */
     OPTION_DOUBLE,  /* double, from min to max */

@@ -28,9 +28,7 @@ static const option rows[] = {
     {"--disable-uvicorn-access-log --disable-log-requests --no-enable-log-requests", NULL, OPTION_UNUSED,
      .help = "there is no access log"},
     {"--uvicorn-log-level", "VALUE", OPTION_UNUSED, .help = "there is no access log"},
-
-    {"--reasoning-parser --tool-call-parser --enable-auto-tool-choice", NULL, OPTION_REFUSED,
-     .help = "output is not parsed, so reasoning and tool calls stay in the text"},
+    {"--enable-auto-tool-choice", NULL, OPTION_UNUSED, .help = "tool calls are always parsed"},
 };
 
 static bool serve(const kaon_options *options, const void *settings, kaon_error *err) {

@@ -33,8 +33,8 @@ struct kaon_engine {
 };
 
 /* The books are settled first: whoever hears of a request's end finds it counted and its place free. */
-static void deliver(kaon_engine *e, open_request *r, const kaon_event *event, int32_t n_accepted,
-                    double now) {
+static void deliver(kaon_engine *e, open_request *r, engine_event *whole, int32_t n_accepted, double now) {
+    kaon_event *event = &whole->base;
     bool last = event->finish != KAON_RUNNING;
     stats_count_event(&e->stats, r, event, n_accepted, now);
     if (last) {
@@ -54,8 +54,9 @@ static void take_posted(kaon_engine *e) {
         sched_add(e->sched, &r->seq);
         return;
     }
-    kaon_event event = cancelled ? request_abort(r, &e->event_text, e->device_lost ? &e->device_error : NULL)
-                                 : request_advance(r, &e->event_text, &(sched_update){.complete = true});
+    engine_event event = cancelled
+                             ? request_abort(r, &e->event_text, e->device_lost ? &e->device_error : NULL)
+                             : request_advance(r, &e->event_text, &(sched_update){.complete = true});
     deliver(e, r, &event, -1, clock_seconds());
 }
 
@@ -93,7 +94,7 @@ static void collect_step(kaon_engine *e) {
     const sched_update *updates = sched_commit(e->sched, &result, &n_updates);
     for (int32_t i = 0; i < n_updates; i++) {
         open_request *r = updates[i].seq->owner;
-        kaon_event event = request_advance(r, &e->event_text, &updates[i]);
+        engine_event event = request_advance(r, &e->event_text, &updates[i]);
         deliver(e, r, &event, updates[i].n_accepted, now);
     }
 }
@@ -214,8 +215,8 @@ static kaon_request with_default_length(const kaon_engine *e, const kaon_request
     return r;
 }
 
-uint64_t kaon_submit(kaon_engine *e, const kaon_request *request, kaon_sink sink, void *user,
-                     kaon_error *err) {
+uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extras extras, kaon_sink sink,
+                       void *user, kaon_error *err) {
     if (!sink)
         return refuse_field(err, "sink", "sink must not be NULL");
     if (!engine_check_request(e, request, err))
@@ -223,13 +224,18 @@ uint64_t kaon_submit(kaon_engine *e, const kaon_request *request, kaon_sink sink
     kaon_request seeded = with_default_length(e, request);
     if (!seeded.has_seed)
         seeded.seed = mix64(atomic_fetch_add(&e->next_seed, 1));
-    open_request *r = request_new(&e->limits, &e->text, &seeded);
+    open_request *r = request_new(&e->limits, &e->text, &seeded, extras.format);
     r->sink = sink;
     r->user = user;
     uint64_t id = inbox_submit(e->inbox, r, err);
     if (!id)
         request_free(r);
     return id;
+}
+
+uint64_t kaon_submit(kaon_engine *e, const kaon_request *request, kaon_sink sink, void *user,
+                     kaon_error *err) {
+    return engine_submit(e, request, (request_extras){0}, sink, user, err);
 }
 
 void kaon_cancel(kaon_engine *e, uint64_t id) {

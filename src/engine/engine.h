@@ -1,12 +1,16 @@
 /* What the server, the commands and tests need of an engine beyond kaon.h. */
 #pragma once
+#include "cache/counts.h"
 #include "engine/runner.h"
 #include "text/chat.h"
+#include "text/reply.h"
+#include "text/token_guide.h"
 
 /* The model's text side, and what its generation_config.json says. */
 typedef struct {
     tokenizer *tokenizer;
     chat_renderer *chat;
+    reply_syntax syntax;
     token_list eos_tokens;
     float temperature, top_p, min_p, repetition_penalty;
     int32_t top_k;
@@ -28,6 +32,29 @@ int64_t engine_max_open(const kaon_engine *e);
 /* What kaon_submit checks of the request itself, so that a group can be refused before any of it runs. */
 bool engine_check_request(const kaon_engine *e, const kaon_request *request, kaon_error *err);
 
+/* What a chat adds to a request. Either may be NULL. */
+typedef struct {
+    /* Must last until the last event. Stop strings then apply to PART_TEXT alone. */
+    const reply_format *format;
+    token_guide *guide; /* the engine frees it, also if it refuses the request */
+} request_extras;
+
+uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extras extras, kaon_sink sink,
+                       void *user, kaon_error *err);
+
+/* Every event that a sink gets is the start of one of these. */
+typedef struct {
+    kaon_event base;
+    /* With a format, base.text holds the parts' bytes, and nothing else. Without, there are no parts. */
+    const reply_part *parts;
+    int32_t n_parts;
+    int32_t n_reasoning_tokens; /* among base.tokens */
+} engine_event;
+
+/* Forgets all that the prefix cache holds, or only the device's copies. Running requests go on. It returns
+ * when that is done, so the engine's thread must not call it. */
+void engine_reset_cache(kaon_engine *e, bool keep_host_tier);
+
 enum { HISTOGRAM_BUCKETS = 24 };
 
 typedef struct {
@@ -40,7 +67,8 @@ typedef struct {
 typedef struct {
     bool healthy; /* false for good once the device is lost */
     int32_t n_running, n_waiting;
-    double cache_usage; /* 0 to 1 */
+    double cache_usage; /* 0 to 1; what only the prefix cache holds counts as free */
+    cache_counts cache;
     uint64_t prompt_tokens, generation_tokens, preemptions;
     uint64_t finished[KAON_FINISH_ERROR + 1];
     uint64_t decodes_by_accepted[MAX_DRAFTS + 1]; /* a sequence's verify steps, by how many drafts stood */

@@ -48,6 +48,7 @@ static void allocate_tables(allocator *a, model_runner *r) {
     t->forced_length = l->forced_length;
     t->seats = take(a, l->max_seqs, sizeof(seat));
     t->seen = take(a, (int64_t)l->max_seqs * l->vocab_size, sizeof(uint32_t));
+    t->next_drafts = take(a, (int64_t)l->max_seqs * MAX_DRAFTS, sizeof(int32_t));
     t->next_tokens = take(a, l->max_rows, sizeof(int32_t));
     t->drafts.seqs = take(a, l->max_seqs, sizeof(step_seq));
     allocate_rows(a, &t->step, l->max_rows, l->max_outputs);

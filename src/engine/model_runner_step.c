@@ -104,7 +104,7 @@ static bool warm_up_prefill(model_runner *r, kaon_error *err) {
     for (int i = 0; i < n_pages; i++)
         words[n_rows + 1 + i] = l->slot_pages + i;
     step_seq seq = {.n_rows = n_rows, .pages_at = n_rows + 1, .n_outputs = 1, .sampling = greedy_sampling};
-    step_plan plan = {1, 0, n_rows, 1, n_rows + 1 + n_pages, &seq, words};
+    step_plan plan = {1, 0, n_rows, 1, n_rows + 1 + n_pages, &seq, words, NULL, 0};
     bool ok = n_rows == 0 || run_and_wait(r, &plan, err);
     free(words);
     return ok;

@@ -23,7 +23,9 @@ typedef struct {
 } opening;
 
 void kaon_options_init(kaon_options *options) {
-    *options = (kaon_options){.spec_decode_acceptance_rate = -1};
+    *options = (kaon_options){.spec_decode_acceptance_rate = -1,
+                              .enable_prefix_caching = true,
+                              .state_checkpoint_interval_tokens = 8192};
 }
 
 static bool check_options(const kaon_options *options, kaon_error *err) {

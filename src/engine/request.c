@@ -8,7 +8,9 @@ static const kaon_error NOT_FINITE = {
     .message = "the model gave logits that are not finite (NaN or infinity) for this request",
 };
 
-open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request) {
+open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request,
+                          const reply_format *format) {
+    (void)format;
     open_request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, limits, request, &text->eos_tokens);
     r->seq.owner = r;
@@ -54,7 +56,7 @@ static void attach_text(open_request *r, buffer *text, kaon_event *event) {
     event->text_len = text->len;
 }
 
-kaon_event request_advance(open_request *r, buffer *text, const sched_update *update) {
+engine_event request_advance(open_request *r, buffer *text, const sched_update *update) {
     kaon_event event = {.scored = update->scored, .n_scored = update->n_scored, .tokens = update->tokens};
     buffer_truncate(text, 0);
     bool stopped = false;
@@ -69,12 +71,12 @@ kaon_event request_advance(open_request *r, buffer *text, const sched_update *up
         event.finish = KAON_FINISH_LENGTH;
     }
     attach_text(r, text, &event);
-    return event;
+    return (engine_event){.base = event};
 }
 
-kaon_event request_abort(open_request *r, buffer *text, const kaon_error *error) {
+engine_event request_abort(open_request *r, buffer *text, const kaon_error *error) {
     kaon_event event = {.finish = error ? KAON_FINISH_ERROR : KAON_FINISH_CANCELLED, .error = error};
     buffer_truncate(text, 0);
     attach_text(r, text, &event);
-    return event;
+    return (engine_event){.base = event};
 }

@@ -30,10 +30,11 @@ bool request_check_tokens(const char *field, const int32_t *tokens, int32_t n, i
                           kaon_error *err);
 
 /* Copies a request that has passed the check. */
-open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request);
+open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request,
+                          const reply_format *format);
 void request_free(open_request *r);
 
 /* Cuts a step's tokens at the first stop. The event's text replaces what `text` held. */
-kaon_event request_advance(open_request *r, buffer *text, const sched_update *update);
+engine_event request_advance(open_request *r, buffer *text, const sched_update *update);
 /* The last event of a request that ends from outside: failed, or cancelled if `error` is NULL. */
-kaon_event request_abort(open_request *r, buffer *text, const kaon_error *error);
+engine_event request_abort(open_request *r, buffer *text, const kaon_error *error);

@@ -1,6 +1,7 @@
 /* What executes plans: a model on a device, or a fake in tests. One thread at a time drives a runner. */
 #pragma once
 #include "base/json.h"
+#include "cache/moves.h"
 #include "ops/plan.h"
 
 typedef struct runner runner;
@@ -12,7 +13,14 @@ struct runner {
     void (*launch)(runner *r, const step_plan *plan);
     /* Waits for the oldest such step. The result lasts until the next launch. Fails if the device is lost. */
     bool (*collect)(runner *r, step_result *result, kaon_error *err);
-    void (*close)(runner *r);
+    void (*close)(runner *r); /* waits for transfers */
+
+    /* These copy their arguments too. The first is needed only with checkpoints, the others only with a host
+     * tier. */
+    void (*copy)(runner *r, const pool_copy *copies, int32_t n_copies);
+    void (*start_transfer)(runner *r, const host_transfer *transfer);
+    /* How the oldest transfer of that direction is doing. An end is reported once. It never waits. */
+    transfer_state (*poll_transfer)(runner *r, transfer_direction direction);
 };
 
 bool uses_dummy_weights(const kaon_options *options);

@@ -45,7 +45,9 @@ typedef struct {
 typedef struct {
     int32_t n_seqs, n_decodes, decode_rows, n_rows, n_outputs;
     const step_seq *host_seqs; /* valid for prefills, which are never captured */
-    step_seq *seqs;            /* [n_seqs] */
+    const step_checkpoint *host_checkpoints;
+    int32_t n_checkpoints;
+    step_seq *seqs; /* [n_seqs] */
     const int32_t *words;
     int32_t *tokens;      /* [n_rows] */
     int32_t *positions;   /* [n_rows] */
@@ -105,10 +107,6 @@ typedef struct {
 
 enum { DELTA_RECORD_FLOATS = 2 * DELTA_HEAD + 4 }; /* key, corrected value, decay; a multiple of 16 bytes */
 
-PORTABLE int delta_first_record(int n_held, int n_rows, int max_records) {
-    return n_held + n_rows > max_records ? 0 : n_held;
-}
-
 /* The low bits of a seen entry count how often the token was generated. */
 #define SEEN_IN_PROMPT 0x80000000u
 
@@ -116,6 +114,7 @@ PORTABLE int delta_first_record(int n_held, int n_rows, int max_records) {
 typedef struct {
     int32_t length; /* committed tokens */
     int32_t n_records;
+    int32_t has_ended;
     int32_t tokens[MAX_DECODE_ROWS]; /* the next decode's rows: the newest token, then the drafts */
 } seat;
 
@@ -130,6 +129,7 @@ typedef struct {
     int32_t vocab_size, max_records;
     kaon_token *outputs;  /* [step.n_outputs] */
     int32_t *n_kept;      /* [step.n_seqs] */
+    int32_t *next_drafts; /* [step.n_seqs][step.decode_rows - 1] the seats' drafts, for the host */
     int32_t *next_tokens; /* [step.n_rows] the token after each row */
     int32_t draft_index;  /* for RULE_TAKE_DRAFT */
     float forced_length;  /* 0, or the mean number of rows that a decode keeps whatever its drafts are */

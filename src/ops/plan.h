@@ -7,6 +7,7 @@
  * Step n+1 is planned before step n's tokens are read, so the host knows neither a decode's tokens nor, with
  * drafts, its position. The device takes both from the seat. */
 #pragma once
+#include "base/numbers.h"
 #include "kaon.h"
 
 enum {
@@ -16,8 +17,8 @@ enum {
     NO_TOKEN = -1,
 };
 
-/* Applied in this order: bias and bans, repetition penalty, frequency and presence penalties, temperature,
- * min-p, top-k, top-p. A cut-off keeps every token that ties with the last one kept. */
+/* Applied in this order: bias, bans and masks, repetition penalty, frequency and presence penalties,
+ * temperature, min-p, top-k, top-p. A cut-off keeps every token that ties with the last one kept. */
 typedef struct {
     uint64_t seed;     /* a draw depends on this, the row's position and its logits alone */
     float temperature; /* 0 picks the likeliest token, the lowest id among equals */
@@ -29,6 +30,9 @@ typedef struct {
     int32_t bias_at, n_bias;                   /* words: pairs of a distinct token and a float's bits */
     int32_t banned_at, n_banned;               /* words: tokens that may not stand ... */
     int32_t banned_until;                      /* ... at positions below this */
+    /* words: a token mask (text/token_guide.h) for each of the first n_masks rows that pick. It bans the rest
+     * of the vocabulary. */
+    int32_t masks_at, n_masks;
 } step_sampling;
 
 /* Fields that end in _at index the plan's words. */
@@ -40,15 +44,33 @@ typedef struct {
     int32_t n_records; /* set on the device: committed rows of a decode that the slot holds as records */
     int32_t pages_at;  /* the page table. It covers every row, and n_drafts positions more */
     /* A prefill's n_rows tokens and then the one that follows, or NO_TOKEN if the sampler picks that.
-     * -1 for a decode. A prefill never continues a sequence that has decoded: that restarts at 0. */
+     * -1 for a decode. A prefill starts from a state without records. */
     int32_t tokens_at;
     /* The last n_outputs rows get logits. Each scores the token that follows it, or samples one. */
     int32_t first_output, n_outputs;
     /* With penalties, the prefill that samples carries all tokens so far, of which n_prompt are the prompt.
      */
     int32_t history_at, n_history, n_prompt;
+    /* The sequence ends on one of these tokens, or at max_length unless that is 0. Its seat commits nothing
+     * after that, and makes later decodes padding, so that the slot keeps the state of the reply's end. */
+    int32_t stops_at, n_stops, max_length;
     step_sampling sampling;
 } step_seq;
+
+/* A state that a prefill leaves on its way, without records, in a slot of its own. */
+typedef struct {
+    int32_t seq;      /* an index into the plan's */
+    int32_t position; /* the state has seen the tokens before it, of which the last is among the rows */
+    int32_t slot;
+    /* The page of `position`, which is copied to the slot's last page after the step; -1 if it is the first
+     * of its page. */
+    int32_t tail_page;
+} step_checkpoint;
+
+/* Where a decode's records go: behind those held, or at 0 once those have been folded into the state. */
+PORTABLE int delta_first_record(int n_held, int n_rows, int max_records) {
+    return n_held + n_rows > max_records ? 0 : n_held;
+}
 
 /* Decodes come first, each with 1 + n_drafts rows and as many outputs. Rows and outputs are packed in order.
  */
@@ -56,6 +78,8 @@ typedef struct {
     int32_t n_seqs, n_decodes, n_rows, n_outputs, n_words;
     step_seq *seqs;
     int32_t *words;
+    step_checkpoint *checkpoints; /* by sequence, then by rising position */
+    int32_t n_checkpoints;
 } step_plan;
 
 typedef struct {
@@ -64,6 +88,7 @@ typedef struct {
     /* [n_seqs] How many outputs, from the sequence's first, stand: 1 + the accepted drafts for a decode,
      * and all for a prefill. */
     const int32_t *n_kept;
+    const int32_t *drafts; /* [n_seqs][n_drafts] those of the next decode, for each sequence that picked */
 } step_result;
 
 /* What a plan may ask for. */
@@ -77,4 +102,9 @@ typedef struct {
     int32_t n_pages;     /* the whole pool */
     int32_t slot_pages;  /* a slot starts at a multiple of this many pages; 0 if the model has no state */
     int32_t n_slots; /* 0: slots and pages share the pool. Else the first n_slots runs are slots for good */
+    int32_t max_records;
+
+    bool prefix_caching; /* a slot's last page then holds no state: it is for a checkpoint's tail page */
+    int32_t checkpoint_interval; /* tokens; -1 for only where prompts part, 0 for no checkpoints */
+    int32_t n_host_pages;        /* 0 without a host tier */
 } step_limits;

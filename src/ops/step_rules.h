@@ -46,8 +46,9 @@ PORTABLE void rule_begin_step(const step_tables *t, int index, int phase, int la
     const seat *from = seq->seat >= 0 && is_decode(seq) ? &t->seats[seq->seat] : NULL;
     if (phase == 0) {
         if (from && lane == 0) {
-            seq->position = from->length;
-            seq->n_records = from->n_records;
+            seq->position = from->has_ended ? 0 : from->length;
+            seq->n_records = from->has_ended ? 0 : from->n_records;
+            seq->seat = from->has_ended ? -1 : seq->seat;
         }
         if (seq->n_history > 0)
             for (int token = lane; token < t->vocab_size; token += n_lanes)
@@ -88,11 +89,23 @@ PORTABLE int count_accepted(const step_tables *t, const step_seq *seq) {
     return accepted;
 }
 
-PORTABLE void commit_to_seat(const step_tables *t, const step_seq *seq, int n_kept) {
+PORTABLE bool ends_sequence(const batch *b, const step_seq *seq, int32_t position, int32_t token) {
+    for (int i = 0; position >= seq->sampling.banned_until && i < seq->n_stops; i++)
+        if (b->words[seq->stops_at + i] == token)
+            return true;
+    return position + 1 == seq->max_length;
+}
+
+PORTABLE void commit_to_seat(const step_tables *t, const step_seq *seq, int n_standing) {
     seat *to = &t->seats[seq->seat];
     const kaon_token *outputs = t->outputs + seq->first_output;
     bool decode = is_decode(seq);
-    to->length = seq->position + (decode ? n_kept : seq->n_rows);
+    int n_kept = decode ? 0 : n_standing - 1;
+    do {
+        n_kept++;
+        to->length = seq->position + (decode ? n_kept : seq->n_rows);
+        to->has_ended = ends_sequence(&t->step, seq, to->length, outputs[n_kept - 1].token);
+    } while (n_kept < n_standing && !to->has_ended);
     to->n_records = decode ? delta_first_record(seq->n_records, seq->n_rows, t->max_records) + n_kept : 0;
     /* A failed row still needs a valid token: the next step is already queued. */
     to->tokens[0] = max_int(outputs[n_kept - 1].token, 0);
@@ -138,6 +151,7 @@ PORTABLE void rule_take_draft(const step_tables *t, int index) {
     step_seq *seq = &t->drafts.seqs[index];
     if (seq->seat >= 0)
         t->seats[seq->seat].tokens[1 + t->draft_index] = t->drafts.tokens[index];
+    t->next_drafts[index * (t->step.decode_rows - 1) + t->draft_index] = t->drafts.tokens[index];
     t->drafts.positions[index] = ++seq->position;
 }
 

@@ -75,7 +75,7 @@ static void on_engine_event(void *user, const kaon_event *event) {
     generation *g = choice->owner;
     pthread_mutex_lock(&g->lock);
     bool was_empty = g->arrived.len == 0;
-    events_pack(&g->arrived, (int32_t)(choice - g->choices), event);
+    events_pack(&g->arrived, (int32_t)(choice - g->choices), (const engine_event *)event);
     if (was_empty)
         event_active(g->arrival, 0, 0);
     pthread_mutex_unlock(&g->lock);
@@ -126,7 +126,8 @@ void generation_abort(generation *g, const kaon_error *why) {
     }
 }
 
-static bool write_event(generation *g, int32_t choice, const kaon_event *event, kaon_error *err) {
+static bool write_event(generation *g, int32_t choice, const engine_event *whole, kaon_error *err) {
+    const kaon_event *event = &whole->base;
     if (event->finish == KAON_FINISH_ERROR) {
         *err = *event->error;
         return false;
@@ -134,8 +135,9 @@ static bool write_event(generation *g, int32_t choice, const kaon_event *event, 
     if (event->finish == KAON_FINISH_CANCELLED)
         return refuse_as(err, KAON_UNAVAILABLE, "", "the engine cancelled the request");
     g->usage.completion_tokens += event->n_tokens;
+    g->usage.reasoning_tokens += whole->n_reasoning_tokens;
     reply_writer *writer = g->options.request->writer;
-    return writer->add(writer, &g->out, choice, event, g->usage, err);
+    return writer->add(writer, &g->out, choice, whole, g->usage, err);
 }
 
 static void finish_reply(generation *g) {
@@ -179,9 +181,9 @@ static void on_arrival(evutil_socket_t unused, short what, void *arg) {
     if (!had_backlog)
         take_arrived(g);
     int32_t choice;
-    kaon_event event;
+    engine_event event;
     for (int i = 0; i < EVENTS_PER_TURN && events_unpack(&g->taken, &g->taken_at, &choice, &event); i++) {
-        g->n_open -= event.finish != KAON_RUNNING;
+        g->n_open -= event.base.finish != KAON_RUNNING;
         kaon_error err;
         if (!g->answered && !write_event(g, choice, &event, &err))
             generation_abort(g, &err);

@@ -2,20 +2,24 @@
  *
  * choice  one sample of one prompt: a request to the engine. Choice i continues prompt i / n_samples */
 #pragma once
+#include "engine/engine.h"
 #include "server/exchange.h"
+#include "text/grammar.h"
 
 enum { MAX_SAMPLES = 128, MAX_CHOICES = 1024 };
 
 typedef struct {
     int64_t prompt_tokens; /* each prompt counts once, however many samples it has */
     int64_t completion_tokens;
+    int64_t cached_tokens;    /* among the prompt's; known from the first event on */
+    int64_t reasoning_tokens; /* among the completion's */
 } token_usage;
 
 /* Turns the engine's events into a protocol's reply, on the event loop's thread. For a stream each call
  * appends whole events to `out`, or nothing. Otherwise only finish appends, and that is the body. */
 typedef struct reply_writer reply_writer;
 struct reply_writer {
-    bool (*add)(reply_writer *w, buffer *out, int32_t choice, const kaon_event *event, token_usage usage,
+    bool (*add)(reply_writer *w, buffer *out, int32_t choice, const engine_event *event, token_usage usage,
                 kaon_error *err);
     void (*finish)(reply_writer *w, buffer *out, token_usage usage);
     void (*heartbeat)(reply_writer *w, buffer *out);                   /* streams only */
@@ -29,6 +33,8 @@ typedef struct {
     int32_t n_prompts, n_samples;
     kaon_request settings; /* for every choice, so without a prompt */
     bool stream;
+    reply_format *format; /* NULL for plain text. It holds a reference to its tools */
+    grammar *grammar;     /* or NULL */
     reply_writer *writer;
 } generation_request;
 

@@ -151,8 +151,9 @@ static void collect(const openai_reply *r, openai_choice *choice, const kaon_eve
         choice->stop_string = xstrdup(event->stop_string);
 }
 
-static bool add_event(reply_writer *w, buffer *out, int32_t index, const kaon_event *event, token_usage usage,
-                      kaon_error *err) {
+static bool add_event(reply_writer *w, buffer *out, int32_t index, const engine_event *whole,
+                      token_usage usage, kaon_error *err) {
+    const kaon_event *event = &whole->base;
     openai_reply *r = (openai_reply *)w;
     openai_choice *choice = &r->choices[index];
     r->held_bytes -= bytes_held_by(choice);

@@ -6,7 +6,7 @@
 
 /* What the event points to follows it, each part aligned like the header. */
 typedef struct {
-    kaon_event event;
+    engine_event event;
     size_t stop_string_size;
     int32_t choice;
 } header;
@@ -29,24 +29,28 @@ static const void *next_part(const buffer *packed, size_t *at, size_t size) {
     return part;
 }
 
-void events_pack(buffer *packed, int32_t choice, const kaon_event *event) {
-    header h = {*event, event->stop_string ? strlen(event->stop_string) + 1 : 0, choice};
+void events_pack(buffer *packed, int32_t choice, const engine_event *whole) {
+    const kaon_event *event = &whole->base;
+    header h = {*whole, event->stop_string ? strlen(event->stop_string) + 1 : 0, choice};
     put_part(packed, &h, sizeof h);
     put_part(packed, event->scored, event->n_scored * sizeof(kaon_token));
     put_part(packed, event->tokens, event->n_tokens * sizeof(kaon_token));
+    put_part(packed, whole->parts, whole->n_parts * sizeof(reply_part));
     put_part(packed, event->text, event->text_len);
     put_part(packed, event->stop_string, h.stop_string_size);
     put_part(packed, event->error, event->error ? sizeof(kaon_error) : 0);
 }
 
-bool events_unpack(const buffer *packed, size_t *at, int32_t *choice, kaon_event *event) {
+bool events_unpack(const buffer *packed, size_t *at, int32_t *choice, engine_event *whole) {
     if (*at == packed->len)
         return false;
     const header *h = next_part(packed, at, sizeof *h);
     *choice = h->choice;
-    *event = h->event;
+    *whole = h->event;
+    kaon_event *event = &whole->base;
     event->scored = next_part(packed, at, event->n_scored * sizeof(kaon_token));
     event->tokens = next_part(packed, at, event->n_tokens * sizeof(kaon_token));
+    whole->parts = next_part(packed, at, whole->n_parts * sizeof(reply_part));
     event->text = next_part(packed, at, event->text_len);
     event->stop_string = next_part(packed, at, h->stop_string_size);
     event->error = next_part(packed, at, event->error ? sizeof(kaon_error) : 0);

@@ -25,6 +25,8 @@ typedef struct {
     bool is_post;   /* else GET and HEAD */
     bool generates; /* so it is refused early while the engine can take no more */
     bool is_open;   /* needs no key */
+    bool body_is_optional;
+    error_writer *write_error; /* NULL for OpenAI's form */
 } route;
 
 static const route routes[] = {
@@ -135,7 +137,8 @@ static bool handle_body(job *j, kaon_error *err) {
         j->call.failure_status = 413;
         return refuse(err, "the request body holds more than %d JSON values", MAX_JSON_MARKS);
     }
-    json_t *body = json_parse(text, j->body_bytes, "the request body", err);
+    bool is_left_out = j->route->body_is_optional && !j->body_bytes;
+    json_t *body = is_left_out ? json_object() : json_parse(text, j->body_bytes, "the request body", err);
     if (!body)
         return false;
     j->call.body = body;
@@ -183,6 +186,8 @@ static const route *find_route(const char *path) {
 static bool check_route(job *j, struct evhttp_request *request, kaon_error *err) {
     const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
     const route *found = j->route = find_route(path ? path : "");
+    if (found && found->write_error)
+        j->exchange.write_error = found->write_error;
     if (!(found && found->is_open) && !api_key_admits(j->call.service->options, request)) {
         j->call.failure_status = 401;
         return refuse(err, "the API key is missing or wrong: send it as \"Authorization: Bearer KEY\" or as "

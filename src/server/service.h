@@ -9,6 +9,7 @@ typedef struct {
     kaon_engine *engine;
     const server_options *options; /* with its defaults filled in, and at least one served name */
     int64_t started_at;            /* Unix time */
+    grammar_compiler *grammars;
 } service;
 
 typedef struct {

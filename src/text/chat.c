@@ -142,3 +142,8 @@ bool chat_render(const chat_renderer *c, token_list *out, const chat_input *inpu
     buffer_free(&text);
     return ok;
 }
+
+turn_tokens chat_turn_tokens(const chat_renderer *c) {
+    int32_t opener = tokenizer_find_added(c->tokenizer, "<|im_start|>");
+    return (turn_tokens){opener, opener};
+}

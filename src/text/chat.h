@@ -5,13 +5,16 @@
 
 typedef struct chat_renderer chat_renderer;
 
-/* Members are borrowed and left unchanged. */
+/* Members are borrowed and left unchanged. Messages and tools are as an OpenAI client sends them, and are
+ * validated here. Besides, a tool may have "defer_loading": true. It is then shown only where a message has
+ * the part {"type": "tool_reference", "tool_name": NAME}. */
 typedef struct {
-    const json_t *messages; /* as an OpenAI client sends them; validated here */
-    const json_t *tools;    /* or NULL */
-    const json_t *kwargs;   /* template variables, over the renderer's defaults; or NULL */
+    const json_t *messages;
+    const json_t *tools;  /* or NULL */
+    const json_t *kwargs; /* template variables, over the renderer's defaults; or NULL */
     bool add_generation_prompt;
     bool continue_final_message;
+    const char *effort; /* in any client's spelling, or NULL. It is mapped to one that the template takes */
 } chat_input;
 
 /* `template_override` is a file or a template's text, and `default_kwargs` a JSON object; both may be NULL.
@@ -19,6 +22,15 @@ typedef struct {
 chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
                          const char *default_kwargs, kaon_error *err);
 void chat_free(chat_renderer *c);
+
+/* The added tokens that open these turns, or -1. A prompt's next version parts from it at one of them. */
+typedef struct {
+    int32_t user, assistant;
+} turn_tokens;
+
+turn_tokens chat_turn_tokens(const chat_renderer *c);
+/* The template that renders tools, or "". */
+const char *chat_template_source(const chat_renderer *c);
 
 bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *input, kaon_error *err);
 bool chat_render(const chat_renderer *c, token_list *out, const chat_input *input, kaon_error *err);

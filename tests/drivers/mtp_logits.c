@@ -45,7 +45,7 @@ static bool run_chunk(model_runner *r, buffer *out, plan_words *words, int32_t p
                     .tokens_at = N_PAGES + position,
                     .n_outputs = 1,
                     .sampling = {.top_p = 1, .repetition_penalty = 1, .top_logprobs = -1}};
-    step_plan plan = {1, 0, n_rows, 1, N_PAGES + MAX_TOKENS, &seq, (int32_t *)words};
+    step_plan plan = {1, 0, n_rows, 1, N_PAGES + MAX_TOKENS, &seq, (int32_t *)words, NULL, 0};
     step_result result;
     r->base.launch(&r->base, &plan);
     if (!r->base.collect(&r->base, &result, err))

@@ -139,7 +139,7 @@ static bool collect(runner *base, step_result *result, kaon_error *err) {
         usleep(r->step_microseconds);
     while (r->gate && file_exists(r->gate))
         usleep(1000);
-    *result = (step_result){r->outputs, r->n_kept};
+    *result = (step_result){r->outputs, r->n_kept, NULL};
     return !r->is_lost || refuse_as(err, KAON_FAILED, "", "the script lost the device");
 }
 

@@ -167,7 +167,8 @@ static bool collect(runner *r, step_result *result, kaon_error *err) {
         pthread_mutex_lock(f->options.gate);
         pthread_mutex_unlock(f->options.gate);
     }
-    *result = (step_result){f->outputs[f->n_collected % N_RESULTS], f->n_kept[f->n_collected % N_RESULTS]};
+    *result =
+        (step_result){f->outputs[f->n_collected % N_RESULTS], f->n_kept[f->n_collected % N_RESULTS], NULL};
     return ++f->n_collected != f->options.lost_at_step ||
            refuse_as(err, KAON_FAILED, "", "the device fell off");
 }
@@ -176,21 +177,10 @@ static void close_runner(runner *r) {
     fake_runner *f = (fake_runner *)r;
     assert(f->n_collected == (f->options.lost_at_step ? f->options.lost_at_step : f->n_launched));
     const step_tables *t = &f->tables;
-    void *blocks[] = {f->cells,
-                      f->claimed_in,
-                      f->seated_in,
-                      f->outputs[0],
-                      f->outputs[1],
-                      f->n_kept[0],
-                      f->n_kept[1],
-                      t->seats,
-                      t->seen,
-                      t->next_tokens,
-                      t->step.positions,
-                      t->step.row_seqs,
-                      t->step.output_rows,
-                      t->step.seqs,
-                      t->step.tokens};
+    void *blocks[] = {f->cells,         f->claimed_in,       f->seated_in,   f->outputs[0],
+                      f->outputs[1],    f->n_kept[0],        f->n_kept[1],   t->seats,
+                      t->seen,          t->next_tokens,      t->next_drafts, t->step.positions,
+                      t->step.row_seqs, t->step.output_rows, t->step.seqs,   t->step.tokens};
     for (int i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
     free(f);
@@ -207,7 +197,11 @@ runner *fake_runner_new(const fake_options *options) {
     int32_t seat_words =
         ceil_div(l.max_model_len, PAGE_TOKENS) + 2 * KAON_MAX_LOGIT_BIAS + 2 * KAON_MAX_STOPS + 8;
     l.max_words = l.max_words ? l.max_words : l.max_rows + l.max_model_len + l.max_seqs * seat_words;
-    f->base = (runner){l, options->runs_ahead, launch, collect, close_runner};
+    f->base = (runner){.limits = l,
+                       .runs_ahead = options->runs_ahead,
+                       .launch = launch,
+                       .collect = collect,
+                       .close = close_runner};
     f->options = *options;
     f->cells = garbage((int64_t)l.n_pages * PAGE_TOKENS, sizeof *f->cells);
     f->claimed_in = garbage(l.n_pages, sizeof(int));
@@ -224,6 +218,7 @@ runner *fake_runner_new(const fake_options *options) {
                  .output_rows = garbage(l.max_outputs, sizeof(int32_t))},
         .seats = garbage(l.max_seqs, sizeof(seat)),
         .seen = garbage((int64_t)l.max_seqs * FAKE_VOCAB, sizeof(uint32_t)),
+        .next_drafts = garbage((int64_t)l.max_seqs * MAX_DRAFTS, sizeof(int32_t)),
         .next_tokens = garbage(l.max_rows, sizeof(int32_t)),
         .vocab_size = FAKE_VOCAB,
         .max_records = 2 * MAX_DECODE_ROWS,

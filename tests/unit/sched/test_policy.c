@@ -59,7 +59,7 @@ static void commit(bench *b, const step_plan *plan) {
     int32_t n_kept[MAX_REQUESTS], n_updates;
     for (int i = 0; i < plan->n_seqs; i++)
         n_kept[i] = plan->seqs[i].n_outputs;
-    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, n_kept}, &n_updates);
+    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, n_kept, NULL}, &n_updates);
     for (int i = 0; i < n_updates; i++)
         if (updates[i].complete) {
             sched_remove(b->sched, updates[i].seq);

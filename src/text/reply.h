@@ -1,0 +1,54 @@
+/* Splits a model's reply into reasoning, text and tool calls as it comes. However the input is cut, the parts
+ * join to the same result. */
+#pragma once
+#include "base/buffer.h"
+#include "base/json.h"
+
+/* How a family marks its reasoning. */
+typedef struct {
+    const char *name; /* for --reasoning-parser */
+    const char *open, *close;
+} reasoning_form;
+
+typedef enum {
+    CALL_XML,  /* <function=NAME>, then <parameter=KEY>VALUE</parameter> for each argument */
+    CALL_JSON, /* {"name": NAME, "arguments": {...}} */
+} call_layout;
+
+/* How a family writes a call: a body in some layout between two markers. */
+typedef struct {
+    const char *name; /* for --tool-call-parser */
+    const char *open, *close;
+    call_layout layout;
+} call_form;
+
+/* Either is NULL for a model that has none. */
+typedef struct {
+    const reasoning_form *reasoning;
+    const call_form *calls;
+} reply_syntax;
+
+/* What one request expects of its reply. Members are borrowed and left unchanged. */
+typedef struct {
+    reply_syntax syntax;
+    bool starts_in_reasoning; /* the prompt has opened the reasoning */
+    bool may_reason;          /* else the prompt has closed it, or the answer has begun */
+    const json_t *tools;      /* in OpenAI's form; with NULL, nothing is a call */
+} reply_format;
+
+/* `prompt` is the rendered text. The reply continues its last turn. */
+reply_format reply_format_for(reply_syntax syntax, const char *prompt, size_t len, const json_t *tools);
+
+typedef enum {
+    PART_REASONING,
+    PART_TEXT,
+    PART_CALL,      /* a call begins; the bytes are the function's whole name */
+    PART_ARGUMENTS, /* more of its arguments, which join to one JSON object */
+    PART_CALL_END,  /* it is complete, and the object valid. A call that was cut off has none */
+} part_kind;
+
+/* Valid UTF-8, and not empty except for PART_CALL_END. */
+typedef struct {
+    part_kind kind;
+    size_t at, len; /* in the bytes that come with the parts */
+} reply_part;
