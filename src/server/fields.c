@@ -5,8 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-enum { MIN_PROMPT_BYTES = 4 << 20, PROMPT_BYTES_PER_TOKEN = 32 };
-
 bool check_type(const json_t *value, const char *field, json_type type, kaon_error *err) {
     if (!value || json_typeof(value) == type)
         return true;
@@ -118,12 +116,8 @@ bool read_token_ids(const service *s, token_list *out, const json_t *array, cons
 
 bool encode_prompt(const service *s, token_list *out, const char *text, size_t len, bool add_special,
                    kaon_error *err) {
-    int32_t context = engine_max_length(s->engine);
-    if (len > MIN_PROMPT_BYTES && len > (size_t)context * PROMPT_BYTES_PER_TOKEN)
-        return refuse_as(
-            err, KAON_TOO_LONG, "prompt",
-            "This model's maximum context length is %d tokens; the prompt has %zu bytes of text.", context,
-            len);
+    if (!check_prompt_bytes(len, engine_max_length(s->engine), err))
+        return false;
     return tokenizer_encode(service_tokenizer(s), out, text, len, add_special, err) ||
            blame_field("prompt", err);
 }

@@ -134,11 +134,18 @@ bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *inp
     return ok;
 }
 
+bool chat_render_prompt(const chat_renderer *c, token_list *out, buffer *text, const chat_input *input,
+                        kaon_error *err) {
+    size_t start = text->len;
+    return chat_render_text(c, text, input, err) &&
+           (!input->context || check_prompt_bytes(text->len - start, input->context, err)) &&
+           tokenizer_encode(c->tokenizer, out, text->data + start, text->len - start, input->add_special,
+                            err);
+}
+
 bool chat_render(const chat_renderer *c, token_list *out, const chat_input *input, kaon_error *err) {
     buffer text = {0};
-    /* The template writes any BOS token itself. */
-    bool ok = chat_render_text(c, &text, input, err) &&
-              tokenizer_encode(c->tokenizer, out, text.data, text.len, false, err);
+    bool ok = chat_render_prompt(c, out, &text, input, err);
     buffer_free(&text);
     return ok;
 }
@@ -146,4 +153,9 @@ bool chat_render(const chat_renderer *c, token_list *out, const chat_input *inpu
 turn_tokens chat_turn_tokens(const chat_renderer *c) {
     int32_t opener = tokenizer_find_added(c->tokenizer, "<|im_start|>");
     return (turn_tokens){opener, opener};
+}
+
+const char *chat_template_source(const chat_renderer *c) {
+    const jinja_template *t = c->files.with_tools ? c->files.with_tools : c->files.plain;
+    return t ? jinja_source(t) : "";
 }

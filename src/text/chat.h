@@ -15,6 +15,8 @@ typedef struct {
     bool add_generation_prompt;
     bool continue_final_message;
     const char *effort; /* in any client's spelling, or NULL. It is mapped to one that the template takes */
+    bool add_special;   /* apply the tokenizer's post-processor, though templates write their own BOS */
+    int32_t context; /* if not 0, text far beyond so many tokens is refused as KAON_TOO_LONG, untokenized */
 } chat_input;
 
 /* `template_override` is a file or a template's text, and `default_kwargs` a JSON object; both may be NULL.
@@ -33,4 +35,7 @@ turn_tokens chat_turn_tokens(const chat_renderer *c);
 const char *chat_template_source(const chat_renderer *c);
 
 bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *input, kaon_error *err);
+/* Appends to both. Never tokenize the text instead: that would turn quoted control tokens into real ones. */
+bool chat_render_prompt(const chat_renderer *c, token_list *out, buffer *text, const chat_input *input,
+                        kaon_error *err);
 bool chat_render(const chat_renderer *c, token_list *out, const chat_input *input, kaon_error *err);

@@ -6,6 +6,7 @@
 
 /* NFC may triple a text, and positions within a piece are 32-bit. */
 enum { MAX_TEXT_BYTES = 1 << 28 };
+enum { MIN_PROMPT_BYTES = 4 << 20, PROMPT_BYTES_PER_TOKEN = 32 };
 
 typedef struct {
     const tokenizer *t;
@@ -63,6 +64,13 @@ bool tokenizer_encode(const tokenizer *t, token_list *out, const char *text, siz
     bpe_scratch_free(&e.scratch);
     buffer_free(&e.normalized);
     return ok;
+}
+
+bool check_prompt_bytes(size_t len, int32_t context, kaon_error *err) {
+    return len <= MIN_PROMPT_BYTES || len <= (size_t)context * PROMPT_BYTES_PER_TOKEN ||
+           refuse_as(err, KAON_TOO_LONG, "prompt",
+                     "This model's maximum context length is %d tokens; the prompt has %zu bytes of text.",
+                     context, len);
 }
 
 void tokenizer_decode(const tokenizer *t, buffer *out, const int32_t *ids, int32_t n, bool skip_special) {

@@ -12,6 +12,8 @@ void tokenizer_free(tokenizer *t);
  * post-processor, which may put a BOS token first. */
 bool tokenizer_encode(const tokenizer *t, token_list *out, const char *text, size_t len, bool add_special,
                       kaon_error *err);
+/* Refuses, as KAON_TOO_LONG, text so far beyond a context of that many tokens that counting is a waste. */
+bool check_prompt_bytes(size_t len, int32_t context, kaon_error *err);
 /* Appends valid UTF-8: broken sequences become U+FFFD, as in the reference. */
 void tokenizer_decode(const tokenizer *t, buffer *out, const int32_t *ids, int32_t n, bool skip_special);
 

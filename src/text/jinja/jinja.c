@@ -6,6 +6,7 @@
 struct jinja_template {
     arena_block *blocks;
     const statement *body;
+    buffer source;
 };
 
 typedef struct {
@@ -35,13 +36,21 @@ jinja_template *jinja_compile(const char *source, size_t len, kaon_error *err) {
         arena_free(r.blocks);
         return NULL;
     }
-    return xmemdup(&(jinja_template){r.blocks, job.body}, sizeof(jinja_template));
+    jinja_template t = {.blocks = r.blocks, .body = job.body};
+    buffer_append(&t.source, source, len);
+    return xmemdup(&t, sizeof t);
 }
 
 void jinja_free(jinja_template *t) {
-    if (t)
-        arena_free(t->blocks);
+    if (!t)
+        return;
+    arena_free(t->blocks);
+    buffer_free(&t->source);
     free(t);
+}
+
+const char *jinja_source(const jinja_template *t) {
+    return t->source.data;
 }
 
 static void render(run *r, void *context) {
