@@ -298,6 +298,10 @@ static bool check_output(const study *s, const char *path, kaon_error *err) {
 
 static bool run(const kaon_options *options, const void *settings, kaon_error *err) {
     study s = {.settings = settings, .options = *options, .lengths = json_object()};
+    /* No figure may depend on what ran before it. */
+    s.options.enable_prefix_caching = false;
+    s.options.kv_offloading_size = 0;
+    s.options.kv_transfer_config = NULL;
     char *path = prepare(&s, err) ? output_path(&s) : NULL;
     bool ok = path && check_output(&s, path, err) && measure_all(&s, err) && publish(&s, path, err);
     free(path);

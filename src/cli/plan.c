@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { USUAL_CONTEXT = 1536, USUAL_PREFILL = 8192 };
@@ -46,6 +47,9 @@ static void print_floors(const deployment *p, const ceilings *c, int32_t context
     printf("It holds %" PRId64
            " tokens of one sequence, or %d sequences of %d tokens. The longest context is %d.\n\n",
            deployment_tokens(p, 1), n_fitting, context, p->limits.max_model_len);
+    char *prefix_cache = deployment_describe_cache(p);
+    printf("Prefix cache: %s.\n\n", prefix_cache);
+    free(prefix_cache);
     printf("Floors at %.0f GB/s\nsequences  decode step, ms  steps x sequences / s\n",
            c->read_bytes_per_second / 1e9);
     for (int32_t n_seqs = 1; n_seqs <= n_fitting; n_seqs *= 4) {
@@ -67,6 +71,7 @@ static bool plan(const kaon_options *options, const void *settings, kaon_error *
     deployment p;
     bool ok =
         deployment_read(&p, options, kind, NULL, config, err) &&
+        (kind != DEVICE_CPU || deployment_check_host_tier(&p, err)) &&
         (own->context <= p.limits.max_model_len ||
          refuse(err, "--context is %d, and the longest context is %d", own->context, p.limits.max_model_len));
     if (ok) {

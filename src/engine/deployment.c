@@ -1,14 +1,19 @@
 #include "engine/deployment.h"
 
+#include "base/buffer.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/runner.h"
+#include "text/token_guide.h"
 #include "weights/hub.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-enum { MOST_SEQS = 4096, MOST_ROWS = 1 << 18, SMALLEST_PAGE_BYTES = 16 << 10 };
+enum { MOST_SEQS = 4096, MOST_ROWS = 1 << 18, SMALLEST_PAGE_BYTES = 16 << 10, MOST_PAGES = 1 << 28 };
+enum { CHECKPOINTS_PER_SEAT = 3 };
+
+static const int64_t CPU_PREFIX_CACHE_BYTES = (int64_t)4 << 30;
 
 static const struct {
     int32_t max_seqs, max_rows, scored_rows;
@@ -99,12 +104,29 @@ static bool read_limits(deployment *p, const kaon_options *o, kaon_error *err) {
                       decode_rows);
     l->max_seqs = min_int(l->max_seqs, l->max_rows / decode_rows);
     l->max_outputs = min_int(max_int(l->max_seqs * decode_rows, defaults[p->kind].scored_rows), l->max_rows);
-    l->slot_pages = (int32_t)ceil_div_i64(p->layout.slot_bytes, p->layout.page_bytes);
+    l->max_records = p->layout.max_records;
     p->threads = o->threads;
     p->kv_cache_tokens = o->kv_cache_tokens;
     p->memory_share = o->gpu_memory_utilization > 0 ? o->gpu_memory_utilization : 0.9;
     p->length_is_chosen = o->max_model_len > 0;
     return true;
+}
+
+static bool read_cache_limits(deployment *p, const kaon_options *o, kaon_error *err) {
+    bool has_state = p->layout.slot_bytes > 0;
+    if (!cache_options_read(&p->cache, o, has_state, err))
+        return false;
+    step_limits *l = &p->limits;
+    int64_t page_bytes = p->layout.page_bytes;
+    l->prefix_caching = p->cache.enabled;
+    l->checkpoint_interval = p->cache.checkpoint_interval;
+    l->slot_pages =
+        (int32_t)ceil_div_i64(p->layout.slot_bytes, page_bytes) + (has_state && l->prefix_caching);
+    l->n_host_pages = (int32_t)min_i64(p->cache.host_bytes / page_bytes, MOST_PAGES);
+    return !p->cache.host_bytes || l->n_host_pages > l->slot_pages ||
+           refuse(err, "%s gives the host tier %.3g GiB, and %sone page need%s %.3g GiB",
+                  p->cache.host_source, to_gib(p->cache.host_bytes), has_state ? "one state and " : "",
+                  has_state ? "" : "s", to_gib((l->slot_pages + 1) * page_bytes));
 }
 
 static bool create_drafter(deployment *p, kaon_error *err) {
@@ -169,13 +191,25 @@ bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, con
     bool with_weights = folder && !uses_dummy_weights(o);
     return speculation_read(&p->speculation, o, err) && (p->model = model_create(config, err)) &&
            create_drafter(p, err) && declare_caches(p, o, err) && read_limits(p, o, err) &&
+           read_cache_limits(p, o, err) &&
            (!with_weights || (p->checkpoint = checkpoint_open(folder, NULL, err))) &&
            (!p->speculation.model || open_draft_model(p, with_weights, err)) && bind_all(p, NULL, err) &&
            (!p->checkpoint || checkpoint_check_all_used(p->checkpoint, err)) &&
            (!p->draft_checkpoint || checkpoint_check_all_used(p->draft_checkpoint, err));
 }
 
+bool deployment_check_host_tier(const deployment *p, kaon_error *err) {
+    int64_t left = memory_available_bytes() - (p->kind == DEVICE_CPU ? deployment_fixed_bytes(p) : 0);
+    return !p->cache.host_bytes || p->cache.host_bytes <= left ||
+           refuse_as(
+               err, KAON_FAILED, "",
+               "too little memory: %s asks for a host tier of %.2f GiB, and this machine has %.2f GiB for it",
+               p->cache.host_source, to_gib(p->cache.host_bytes), to_gib(max_i64(left, 0)));
+}
+
 bool deployment_load(deployment *p, device *d, kaon_error *err) {
+    if (!deployment_check_host_tier(p, err))
+        return false;
     if (p->target_layout.kv_type == DT_FP8 && !p->weights.n_cache_scales)
         log_info(
             "the checkpoint has no scales for an FP8 cache: using 1, so keys and values saturate at 448");
@@ -216,11 +250,25 @@ int64_t deployment_tokens(const deployment *p, int32_t n_seqs) {
     return max_i64(l->n_pages - (int64_t)max_int(n_seqs, l->n_slots) * l->slot_pages, 0) * PAGE_TOKENS;
 }
 
+static int64_t default_pages(const deployment *p, int64_t room) {
+    const step_limits *l = &p->limits;
+    int64_t longest = pages_of_longest(l) + l->slot_pages, usable = l->max_seqs * longest;
+    if (!l->prefix_caching)
+        return min_i64(room, usable);
+    if (p->kind != DEVICE_CPU)
+        return room;
+    /* A prefix cache comes to commit the whole pool, on a machine that has other work. So it takes half the
+     * room, unless the model's context needs more. */
+    int64_t wanted = max_i64(usable, CPU_PREFIX_CACHE_BYTES / p->layout.page_bytes);
+    return min_i64(room, max_i64(min_i64(wanted, room / 2), longest));
+}
+
 static bool size_pool(deployment *p, int64_t pool_bytes, kaon_error *err) {
     step_limits *l = &p->limits;
-    int64_t page_bytes = p->layout.page_bytes, room = min_i64(max_i64(pool_bytes, 0) / page_bytes, 1 << 28);
+    int64_t page_bytes = p->layout.page_bytes,
+            room = min_i64(max_i64(pool_bytes, 0) / page_bytes, MOST_PAGES);
     if (!p->kv_cache_tokens) {
-        l->n_pages = (int32_t)min_i64(room, (int64_t)l->max_seqs * (pages_of_longest(l) + l->slot_pages));
+        l->n_pages = (int32_t)default_pages(p, room);
         return true;
     }
     int64_t kv_pages = ceil_div_i64(p->kv_cache_tokens, PAGE_TOKENS);
@@ -233,7 +281,23 @@ static bool size_pool(deployment *p, int64_t pool_bytes, kaon_error *err) {
                             "but %.2f GiB are left; lower --kv-cache-tokens or --max-num-seqs",
                             p->kv_cache_tokens, to_gib(kv_pages * page_bytes), l->n_slots,
                             to_gib((n_pages - kv_pages) * page_bytes), to_gib(room * page_bytes));
-    l->n_pages = (int32_t)n_pages;
+    if (l->prefix_caching && l->slot_pages)
+        l->n_slots +=
+            (int32_t)min_i64((int64_t)CHECKPOINTS_PER_SEAT * l->n_slots, (room - n_pages) / l->slot_pages);
+    l->n_pages = (int32_t)(kv_pages + (int64_t)l->n_slots * l->slot_pages);
+    return true;
+}
+
+static bool size_words(step_limits *l, kaon_error *err) {
+    int64_t ends = 2 * KAON_MAX_STOPS + 8; /* a request's and the model's; listed as stops, and as bans */
+    int64_t masks = (int64_t)(1 + l->n_drafts) * mask_words(l->vocab_size);
+    int64_t per_seq = pages_of_longest(l) + (int64_t)2 * KAON_MAX_LOGIT_BIAS + 2 * ends + masks;
+    int64_t n_words = l->max_rows + l->max_model_len + l->max_seqs * per_seq;
+    if (n_words > INT32_MAX)
+        return refuse(
+            err, "a step cannot describe %d sequences of %d tokens; lower --max-num-seqs or --max-model-len",
+            l->max_seqs, l->max_model_len);
+    l->max_words = (int32_t)n_words;
     return true;
 }
 
@@ -266,7 +330,27 @@ bool deployment_fit(deployment *p, int64_t pool_bytes, kaon_error *err) {
                     l->max_model_len);
         l->max_model_len = (int32_t)longest;
     }
-    int64_t per_seq = pages_of_longest(l) + 2 * KAON_MAX_LOGIT_BIAS + 2 * KAON_MAX_STOPS + 8;
-    l->max_words = (int32_t)min_i64(l->max_rows + l->max_model_len + l->max_seqs * per_seq, INT32_MAX / 8);
-    return true;
+    return size_words(l, err);
+}
+
+char *deployment_describe_cache(const deployment *p) {
+    const step_limits *l = &p->limits;
+    if (!l->prefix_caching)
+        return xstrdup("off");
+    buffer text = {0};
+    buffer_printf(&text, "on");
+    if (l->slot_pages)
+        buffer_printf(&text, ", with checkpoints where prompts part");
+    if (l->slot_pages && l->checkpoint_interval > 0)
+        buffer_printf(&text, " and every %d tokens", l->checkpoint_interval);
+    if (l->n_slots)
+        buffer_printf(&text, "; %d slots for sequences and checkpoints", l->n_slots);
+    if (l->n_host_pages)
+        buffer_printf(&text, "; host tier of %.2f GiB, or %" PRId64 " tokens%s",
+                      to_gib(l->n_host_pages * p->layout.page_bytes),
+                      (int64_t)(l->n_host_pages - l->slot_pages) * PAGE_TOKENS,
+                      l->slot_pages ? " and one state" : "");
+    else
+        buffer_printf(&text, "; no host tier");
+    return text.data;
 }

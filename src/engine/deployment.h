@@ -1,6 +1,7 @@
 /* A model with its options resolved: what it weighs, what its caches cost and how much of them fits.
  * The runner loads a deployment; `kaon plan` only prints one. */
 #pragma once
+#include "engine/cache_options.h"
 #include "engine/speculation.h"
 #include "models/model.h"
 
@@ -9,6 +10,7 @@ typedef struct {
     model *model;
     drafter *drafter; /* or NULL */
     speculation speculation;
+    cache_options cache;
     cache_layout target_layout, layout; /* without and with the drafter's share */
     weight_counts weights, draft_weights;
     step_limits limits; /* the pool's fields and max_words are set by deployment_fit */
@@ -27,6 +29,8 @@ bool deployment_read(deployment *p, const kaon_options *options, device_kind kin
 void deployment_free(deployment *p);
 
 device_options deployment_device_options(const deployment *p);
+/* Whether this machine has the memory. deployment_load asks too. */
+bool deployment_check_host_tier(const deployment *p, kaon_error *err);
 /* Puts weights and activations on the device. */
 bool deployment_load(deployment *p, device *d, kaon_error *err);
 
@@ -36,3 +40,5 @@ int64_t deployment_fixed_bytes(const deployment *p);
 bool deployment_fit(deployment *p, int64_t pool_bytes, kaon_error *err);
 /* How many tokens fit beside the slots of this many sequences. */
 int64_t deployment_tokens(const deployment *p, int32_t n_seqs);
+/* The fitted prefix cache in one line, which the caller frees. */
+char *deployment_describe_cache(const deployment *p);

@@ -34,6 +34,9 @@ static void log_ready(const model_runner *r, double load_seconds, double prepare
              " tokens; %.1f MiB of state for each of up to %d sequences; context %d",
              to_gib(p->limits.n_pages * p->layout.page_bytes), deployment_tokens(p, 1),
              (double)p->layout.slot_bytes / (1 << 20), p->limits.max_seqs, p->limits.max_model_len);
+    char *prefix_cache = deployment_describe_cache(p);
+    log_info("prefix cache: %s", prefix_cache);
+    free(prefix_cache);
     if (r->n_graphs)
         log_info("%d decode graphs in %.1f s", r->n_graphs, prepare_seconds);
     speculation_log(&p->speculation);

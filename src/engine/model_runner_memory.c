@@ -9,7 +9,7 @@ int64_t model_runner_pool_budget(const deployment *p, int64_t total_bytes, int64
     /* The CPU's pool is committed only as it is used, and shares the machine with mapped weights and the
      * user. */
     if (p->kind == DEVICE_CPU) {
-        int64_t left = free_at_start - deployment_fixed_bytes(p);
+        int64_t left = free_at_start - deployment_fixed_bytes(p) - p->cache.host_bytes;
         return p->kv_cache_tokens ? left : left / 2;
     }
     int64_t used = free_at_start - free_now + GPU_CONTEXT_BYTES;
