@@ -9,11 +9,32 @@
 
 static void close_runner(runner *base) {
     model_runner *r = (model_runner *)base;
+    host_tier_close(r->host_tier);
     /* The device first: the CPU's matrices point into the checkpoint's mapping. */
     if (r->device)
         r->device->ops->close(r->device);
     deployment_free(&r->deployment);
     free(r);
+}
+
+static void start_transfer(runner *base, const host_transfer *transfer) {
+    host_tier_start(((model_runner *)base)->host_tier, transfer);
+}
+
+static transfer_state poll_transfer(runner *base, transfer_direction direction) {
+    return host_tier_poll(((model_runner *)base)->host_tier, direction);
+}
+
+static bool open_host_tier(model_runner *r, kaon_error *err) {
+    const batch *b = &r->tables.step;
+    int32_t n_pages = r->base.limits.n_host_pages;
+    if (n_pages == 0)
+        return true;
+    double started = clock_seconds();
+    r->host_tier = host_tier_open(r->device, b->pool, b->page_bytes, n_pages, err);
+    if (r->host_tier)
+        log_info("host tier: %.2f GiB in %.1f s", to_gib(n_pages * b->page_bytes), clock_seconds() - started);
+    return r->host_tier != NULL;
 }
 
 static bool check_weights_fit(const model_runner *r, int64_t free_bytes, kaon_error *err) {
@@ -62,13 +83,18 @@ static bool start(model_runner *r, const kaon_options *options, const char *fold
     if (!model_runner_allocate(r, free_at_start, err) || !model_runner_prepare(r, err))
         return false;
     log_ready(r, loaded - started, clock_seconds() - loaded);
-    return true;
+    return open_host_tier(r, err);
 }
 
 runner *model_runner_open(const kaon_options *options, const char *folder, const json_t *config,
                           kaon_error *err) {
     model_runner *r = xcalloc(1, sizeof *r);
-    r->base = (runner){.launch = model_runner_launch, .collect = model_runner_collect, .close = close_runner};
+    r->base = (runner){.launch = model_runner_launch,
+                       .collect = model_runner_collect,
+                       .close = close_runner,
+                       .copy = model_runner_copy,
+                       .start_transfer = start_transfer,
+                       .poll_transfer = poll_transfer};
     if (start(r, options, folder, config, err))
         return &r->base;
     close_runner(&r->base);

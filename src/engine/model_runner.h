@@ -1,6 +1,7 @@
 /* The runner that executes plans with a model on a device. Only benchmarks and tests look inside. */
 #pragma once
 #include "engine/deployment.h"
+#include "engine/host_tier.h"
 #include "engine/runner.h"
 
 enum { STEPS_IN_FLIGHT = 2, MAX_GRAPHS = 96 };
@@ -15,8 +16,9 @@ typedef struct {
     deployment deployment;
     device *device;
     step_tables tables;
-    /* A plan travels as [max_seqs] step_seq and then its words; a result as [max_seqs] n_kept and its
-     * outputs. */
+    host_tier *host_tier; /* or NULL */
+    /* A plan travels as [max_seqs] step_seq and then its words; a result as [max_seqs] n_kept, as many
+     * sets of drafts, and its outputs. */
     step_seq *host_plans[STEPS_IN_FLIGHT];
     int32_t *host_results[STEPS_IN_FLIGHT];
     uint64_t n_launched, n_collected;
@@ -36,3 +38,4 @@ bool model_runner_prepare(model_runner *r, kaon_error *err);
 
 void model_runner_launch(runner *base, const step_plan *plan);
 bool model_runner_collect(runner *base, step_result *result, kaon_error *err);
+void model_runner_copy(runner *base, const pool_copy *copies, int32_t n_copies);

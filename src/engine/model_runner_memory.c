@@ -48,7 +48,6 @@ static void allocate_tables(allocator *a, model_runner *r) {
     t->forced_length = l->forced_length;
     t->seats = take(a, l->max_seqs, sizeof(seat));
     t->seen = take(a, (int64_t)l->max_seqs * l->vocab_size, sizeof(uint32_t));
-    t->next_drafts = take(a, (int64_t)l->max_seqs * MAX_DRAFTS, sizeof(int32_t));
     t->next_tokens = take(a, l->max_rows, sizeof(int32_t));
     t->drafts.seqs = take(a, l->max_seqs, sizeof(step_seq));
     allocate_rows(a, &t->step, l->max_rows, l->max_outputs);
@@ -58,7 +57,8 @@ static void allocate_tables(allocator *a, model_runner *r) {
 static void allocate_transfers(allocator *a, model_runner *r) {
     const step_limits *l = &r->deployment.limits;
     size_t plan_bytes = (size_t)l->max_seqs * sizeof(step_seq) + (size_t)l->max_words * sizeof(int32_t);
-    size_t result_bytes = (size_t)l->max_seqs * sizeof(int32_t) + (size_t)l->max_outputs * sizeof(kaon_token);
+    size_t result_bytes = (size_t)l->max_seqs * (1 + (size_t)l->n_drafts) * sizeof(int32_t) +
+                          (size_t)l->max_outputs * sizeof(kaon_token);
     r->tables.step.seqs = take(a, 1, plan_bytes);
     r->tables.n_kept = take(a, 1, result_bytes);
     for (int turn = 0; turn < STEPS_IN_FLIGHT; turn++) {
@@ -82,7 +82,8 @@ bool model_runner_allocate(model_runner *r, int64_t free_at_start, kaon_error *e
         return refuse_as(err, KAON_FAILED, "", "too little memory: %s refused %.2f GiB with %.2f GiB free",
                          d->name, to_gib(a.refused_bytes), to_gib(d->ops->free_bytes(d)));
     r->base.limits = p->limits;
-    t->outputs = (kaon_token *)(t->n_kept + p->limits.max_seqs);
+    t->next_drafts = t->n_kept + p->limits.max_seqs;
+    t->outputs = (kaon_token *)(t->next_drafts + (int64_t)p->limits.max_seqs * p->limits.n_drafts);
     t->step.decode_rows = p->layout.decode_rows;
     t->drafts.decode_rows = 1;
     t->step.words = t->drafts.words = (const int32_t *)(t->step.seqs + p->limits.max_seqs);

@@ -16,6 +16,8 @@ static void set_counts(model_runner *r, const step_plan *plan) {
     step->n_rows = plan->n_rows;
     step->n_outputs = plan->n_outputs;
     step->host_seqs = plan->seqs;
+    step->host_checkpoints = plan->checkpoints;
+    step->n_checkpoints = plan->n_checkpoints;
     drafts->n_seqs = drafts->n_decodes = drafts->n_rows = drafts->n_outputs = plan->n_seqs;
 }
 
@@ -51,6 +53,30 @@ static const decode_graph *find_graph(const model_runner *r, const step_plan *pl
     return NULL;
 }
 
+void model_runner_copy(runner *base, const pool_copy *copies, int32_t n_copies) {
+    model_runner *r = (model_runner *)base;
+    device *d = r->device;
+    model *m = r->deployment.model;
+    const batch *b = &r->tables.step;
+    for (const pool_copy *c = copies; c < copies + n_copies; c++) {
+        assert(min_int(c->from, c->to) >= 0 && max_int(c->from, c->to) + c->n_pages <= b->n_pages);
+        char *to = b->pool + c->to * b->page_bytes;
+        if (c->from != c->to)
+            d->ops->copy(d, to, b->pool + c->from * b->page_bytes, c->n_pages * b->page_bytes);
+        if (c->n_records > 0)
+            m->ops->fold_records(m, d, to, c->n_records);
+    }
+}
+
+static void copy_tail_pages(runner *base, const step_plan *plan) {
+    for (int32_t i = 0; i < plan->n_checkpoints; i++) {
+        const step_checkpoint *c = &plan->checkpoints[i];
+        pool_copy tail = {.from = c->tail_page, .to = c->slot + base->limits.slot_pages - 1, .n_pages = 1};
+        if (c->tail_page >= 0)
+            model_runner_copy(base, &tail, 1);
+    }
+}
+
 void model_runner_launch(runner *base, const step_plan *plan) {
     model_runner *r = (model_runner *)base;
     device *d = r->device;
@@ -77,6 +103,7 @@ void model_runner_launch(runner *base, const step_plan *plan) {
     d->ops->copy(d, r->host_results[turn], r->tables.n_kept,
                  (char *)(r->tables.outputs + plan->n_outputs) - (char *)r->tables.n_kept);
     d->ops->set_fence(d, turn);
+    copy_tail_pages(base, plan);
 }
 
 bool model_runner_collect(runner *base, step_result *result, kaon_error *err) {
@@ -84,7 +111,9 @@ bool model_runner_collect(runner *base, step_result *result, kaon_error *err) {
     assert(r->n_collected < r->n_launched);
     int turn = (int)(r->n_collected++ % STEPS_IN_FLIGHT);
     result->n_kept = r->host_results[turn];
-    result->outputs = (const kaon_token *)(result->n_kept + base->limits.max_seqs);
+    result->drafts = result->n_kept + base->limits.max_seqs;
+    result->outputs =
+        (const kaon_token *)(result->drafts + (int64_t)base->limits.max_seqs * base->limits.n_drafts);
     return r->device->ops->wait_fence(r->device, turn, err);
 }
 

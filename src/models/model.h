@@ -20,6 +20,8 @@ typedef struct {
     void (*bind)(model *m, binder *b);
     /* Runs the batch, and leaves in m->logits a row for each of its outputs. */
     void (*forward)(model *m, device *d, const batch *b);
+    /* Folds the slot's first n_records into its states. */
+    void (*fold_records)(model *m, device *d, char *slot, int32_t n_records);
     void (*free)(model *m);
     /* The family's own multi-token-prediction head; NULL in a family without one. */
     drafter *(*create_mtp)(model *m, kaon_error *err);

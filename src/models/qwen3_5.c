@@ -27,7 +27,8 @@ static void bind(model *m, binder *b) {
     bind_skip(b, "visual.*");
 }
 
-static const model_ops ops = {decoder_declare_caches, bind, decoder_forward, decoder_free, mtp_create};
+static const model_ops ops = {decoder_declare_caches, bind,         decoder_forward,
+                              decoder_fold_records,   decoder_free, mtp_create};
 
 model *qwen3_5_create(const json_t *config, const json_t *text, kaon_error *err) {
     decoder_config c = {

@@ -91,7 +91,9 @@ enum { DELTA_HEAD = 128, DELTA_CONV = 4 };
  * A decode does not know how many of its rows will stand, so it leaves the state alone and writes a record
  * for each row. The true state is the stored one plus the first seq.n_records records. If the new rows do not
  * fit behind those, the op folds them into the state and writes from record 0 (see delta_first_record). A
- * prefill leaves no records. The convolution's inputs are a ring, with position p at p % n_conv_rows. */
+ * prefill leaves no records. The convolution's inputs are a ring, with position p at p % n_conv_rows.
+ *
+ * Each of the batch's checkpoints gets the state at its position, and the DELTA_CONV - 1 inputs before it. */
 typedef struct {
     int32_t n_key_heads, n_value_heads;
     const float *conv;       /* [DELTA_CONV][channels of q, k and v]; the last tap takes the newest input */
@@ -147,13 +149,28 @@ typedef struct {
 } device_options;
 
 typedef struct {
+    void *to;
+    const void *from;
+    int64_t bytes;
+} byte_copy;
+
+enum { COPY_LANES = 2 };
+
+typedef struct {
     void (*close)(device *d); /* frees all that was allocated or loaded through the device */
     int64_t (*free_bytes)(device *d);
     /* Arbitrary contents, aligned to CACHE_ALIGNMENT. NULL when memory is short. */
     void *(*alloc)(device *d, int64_t bytes);
     void *(*alloc_host)(device *d, int64_t bytes); /* host memory that copies can use without waiting */
-    /* Either way between host and device. With memory from alloc_host it is queued like an op. */
+    /* Within the device, or either way between it and the host. With no other host memory than alloc_host's
+     * it is queued like an op. */
     void (*copy)(device *d, void *to, const void *from, int64_t bytes);
+    /* Marks the work queued so far, for one call of copy_beside. */
+    void *(*new_mark)(device *d);
+    /* The one op for other threads, of which each has a lane. It waits for the mark, copies between the
+     * device and alloc_host's memory while later ops run, and returns when that is done. False if it failed.
+     */
+    bool (*copy_beside)(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies);
     matrix *(*load_matrix)(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);
     activation *(*new_activation)(device *d, rows_kind kind, int32_t max_rows, int32_t width);
     /* Refuse a layer that the back end cannot run, or reserve the scratch memory that it needs. */
@@ -194,6 +211,8 @@ typedef struct {
                       const attention_layer *layer, const batch *b);
     void (*delta_net)(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
                       const delta_layer *layer, const batch *b);
+    /* Makes the slot's stored state the true one, as if a prefill had left it. */
+    void (*delta_fold)(device *d, char *slot, const delta_layer *layer, int32_t n_records);
     /* Fills t->outputs from one row of logits each, which it may overwrite. Penalties count t->seen and the
      * drafts up to the row. Padding gets token 0. */
     void (*sample)(device *d, const step_tables *t, activation *logits);

@@ -2,6 +2,7 @@
  * is shared among `n_lanes` callers, and each phase ends for all of them before the next begins. */
 #pragma once
 #include "ops/ops.h"
+#include "text/token_guide.h"
 
 enum { RULE_PHASES = 2 };
 
@@ -29,6 +30,18 @@ PORTABLE int32_t known_next_token(const batch *b, const step_seq *seq, int row) 
 PORTABLE bool picks_token(const batch *b, const step_seq *seq) {
     return seq->seat >= 0 && seq->n_outputs > 0 &&
            known_next_token(b, seq, seq->first_row + seq->n_rows - 1) == NO_TOKEN;
+}
+
+/* The mask of a row that picks, or NULL. */
+PORTABLE const uint32_t *token_mask(const step_tables *t, const step_seq *seq, int row) {
+    int64_t index = is_decode(seq) ? row - seq->first_row : 0;
+    if (index >= seq->sampling.n_masks)
+        return NULL;
+    return (const uint32_t *)t->step.words + seq->sampling.masks_at + index * mask_words(t->vocab_size);
+}
+
+PORTABLE bool mask_allows(const uint32_t *mask, int32_t token) {
+    return mask[token / 32] >> (token % 32) & 1;
 }
 
 /* In (0, 1). Both back ends pick the token whose scaled logit plus -log(-log(this)) is largest. */
@@ -72,12 +85,13 @@ PORTABLE void rule_begin_step(const step_tables *t, int index, int phase, int la
     }
 }
 
-/* Forced acceptance keeps floor(length) rows, and one more with the probability of its fraction. */
+/* Forced acceptance keeps floor(length) rows, and one more with the probability of its fraction. It never
+ * overrules a mask. */
 PORTABLE int count_accepted(const step_tables *t, const step_seq *seq) {
     kaon_token *outputs = t->outputs + seq->first_output;
     const int32_t *drafts = t->step.tokens + seq->first_row + 1;
     int accepted = 0;
-    if (t->forced_length == 0) {
+    if (t->forced_length == 0 || seq->sampling.n_masks) {
         while (accepted < seq->n_rows - 1 && outputs[accepted].token == drafts[accepted])
             accepted++;
         return accepted;

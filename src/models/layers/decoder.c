@@ -149,4 +149,12 @@ void decoder_forward(model *base, device *d, const batch *b) {
     decoder_finish(d, m, s, &m->final_norm, b->n_rows, b->output_rows, b->n_outputs);
 }
 
-const model_ops decoder_ops = {decoder_declare_caches, decoder_bind, decoder_forward, decoder_free, NULL};
+void decoder_fold_records(model *base, device *d, char *slot, int32_t n_records) {
+    const decoder *m = (const decoder *)base;
+    for (const decoder_layer *layer = m->layers; layer < m->layers + m->config.n_layers; layer++)
+        if (layer->is_delta)
+            d->ops->delta_fold(d, slot, &layer->delta.core, n_records);
+}
+
+const model_ops decoder_ops = {decoder_declare_caches, decoder_bind, decoder_forward,
+                               decoder_fold_records,   decoder_free, NULL};

@@ -49,6 +49,7 @@ extern const model_ops decoder_ops;
 void decoder_declare_caches(model *base, cache_layout *layout);
 void decoder_bind(model *base, binder *b);
 void decoder_forward(model *base, device *d, const batch *b);
+void decoder_fold_records(model *base, device *d, char *slot, int32_t n_records);
 void decoder_free(model *base);
 
 /* For drafters, which are built of the same layers. */

@@ -82,6 +82,18 @@ static void copy(device *d, void *to, const void *from, int64_t bytes) {
         memcpy(to, from, (size_t)bytes);
 }
 
+static void *new_mark(device *d) {
+    (void)d;
+    return NULL;
+}
+
+static bool copy_beside(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies) {
+    (void)lane, (void)mark;
+    for (const byte_copy *c = copies; c < copies + n_copies; c++)
+        copy(d, c->to, c->from, c->bytes);
+    return true;
+}
+
 static activation *new_activation(device *d, rows_kind kind, int32_t max_rows, int32_t width) {
     /* An odd number of cache lines, so that a column's values do not crowd into a few cache sets. */
     int64_t stride = round_up_i64(width, COLUMN_STEP) + CACHE_LINE / (int64_t)sizeof(float);
@@ -170,6 +182,8 @@ static const device_ops cpu_ops = {
     .alloc = cpu_alloc_zeroed,
     .alloc_host = cpu_alloc_zeroed,
     .copy = copy,
+    .new_mark = new_mark,
+    .copy_beside = copy_beside,
     .load_matrix = cpu_load_matrix,
     .new_activation = new_activation,
     .prepare_attention = cpu_prepare_attention,
@@ -188,6 +202,7 @@ static const device_ops cpu_ops = {
     .linear_swiglu = cpu_linear_swiglu,
     .attention = cpu_attention,
     .delta_net = cpu_delta_net,
+    .delta_fold = cpu_delta_fold,
     .sample = cpu_sample,
     .argmax = cpu_argmax,
     .apply_rule = apply_rule,

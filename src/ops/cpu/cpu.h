@@ -116,6 +116,7 @@ void cpu_attention(device *d, activation *out, unsigned feeds, activation *qkv, 
 bool cpu_prepare_delta(device *d, const delta_layer *layer, kaon_error *err);
 void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
                    const delta_layer *layer, const batch *b);
+void cpu_delta_fold(device *d, char *slot, const delta_layer *layer, int32_t n_records);
 
 /* sample.c */
 int64_t sampler_thread_bytes(int32_t vocab_size);

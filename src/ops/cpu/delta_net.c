@@ -48,23 +48,34 @@ bool cpu_prepare_delta(device *d, const delta_layer *layer, kaon_error *err) {
     return true;
 }
 
-static float *ring_row(const delta_job *job, const token_block *block, int32_t position) {
-    return (float *)(block->slot + job->layer->conv_offset) +
+static float *state_of(const delta_layer *layer, char *slot, int64_t head) {
+    return (float *)(slot + layer->state_offset) + head * DELTA_HEAD * DELTA_HEAD;
+}
+
+static record *records_of(const delta_layer *layer, char *slot, int64_t head) {
+    return (record *)(slot + layer->records_offset) + head * layer->max_records;
+}
+
+static float *ring_row(const delta_job *job, char *slot, int32_t position) {
+    return (float *)(slot + job->layer->conv_offset) +
            (int64_t)(position % job->layer->n_conv_rows) * job->n_channels;
+}
+
+/* One head's input at the sequence's row `token`, which is negative for those of earlier steps. */
+static const float *input_at(const delta_job *job, const token_block *block, int32_t token, int32_t channel) {
+    static const float before_start[DELTA_HEAD];
+    const step_seq *seq = block->seq;
+    return token >= 0                   ? row_of(job->qkvz, seq->first_row + token) + channel
+           : seq->position + token >= 0 ? ring_row(job, block->slot, seq->position + token) + channel
+                                        : before_start;
 }
 
 /* One head's channels at the sequence's row `token`. */
 static void convolve(float *out, const delta_job *job, const token_block *block, int32_t token,
                      int32_t channel) {
-    static const float before_start[DELTA_HEAD];
-    const step_seq *seq = block->seq;
     const float *inputs[DELTA_CONV];
-    for (int tap = 0; tap < DELTA_CONV; tap++) {
-        int32_t at = token - (DELTA_CONV - 1) + tap;
-        inputs[tap] = at >= 0                   ? row_of(job->qkvz, seq->first_row + at) + channel
-                      : seq->position + at >= 0 ? ring_row(job, block, seq->position + at) + channel
-                                                : before_start;
-    }
+    for (int tap = 0; tap < DELTA_CONV; tap++)
+        inputs[tap] = input_at(job, block, token - (DELTA_CONV - 1) + tap, channel);
     for (int i = 0; i < DELTA_HEAD; i += LANES) {
         vec sum = splat(0);
         UNROLLED for (int64_t tap = 0; tap < DELTA_CONV; tap++) {
@@ -73,13 +84,6 @@ static void convolve(float *out, const delta_job *job, const token_block *block,
         }
         store(out + i, silu(sum));
     }
-}
-
-static void remember_inputs(const delta_job *job, const token_block *block, int32_t channel) {
-    const step_seq *seq = block->seq;
-    for (int32_t i = max_int(0, seq->n_rows - job->layer->n_conv_rows); i < seq->n_rows; i++)
-        memcpy(ring_row(job, block, seq->position + i) + channel,
-               row_of(job->qkvz, seq->first_row + i) + channel, DELTA_HEAD * sizeof(float));
 }
 
 static void scale_to_length(float *head, float length) {
@@ -145,8 +149,8 @@ static void take_token(float *to, const float *from, const record *earlier, int 
 
 static void run_recurrence(const delta_layer *layer, token_block *block, int64_t head) {
     const step_seq *seq = block->seq;
-    float *state = (float *)(block->slot + layer->state_offset) + head * DELTA_HEAD * DELTA_HEAD;
-    record *held = (record *)(block->slot + layer->records_offset) + head * layer->max_records;
+    float *state = state_of(layer, block->slot, head);
+    record *held = records_of(layer, block->slot, head);
     bool decode = is_decode(seq);
     int n_held = decode ? seq->n_records : 0;
     int first_record = delta_first_record(n_held, seq->n_rows, layer->max_records);
@@ -195,6 +199,48 @@ static void run_value_head(const delta_job *job, token_block *block, int32_t hea
     }
 }
 
+/* Writes a key head's share of the sequence's rows from `first` to before `end` into the ring of `slot`. */
+static void remember_inputs(const delta_job *job, const token_block *block, int32_t key_head, char *slot,
+                            int32_t first, int32_t end) {
+    const delta_layer *layer = job->layer;
+    int32_t group = layer->n_value_heads / layer->n_key_heads;
+    for (int32_t i = -2; i < group; i++) {
+        int32_t channel = i < 0 ? ((i + 2) * layer->n_key_heads + key_head) * DELTA_HEAD
+                                : value_channel(layer, key_head * group + i);
+        for (int32_t token = first; token < end; token++)
+            memcpy(ring_row(job, slot, block->seq->position + token) + channel,
+                   input_at(job, block, token, channel), DELTA_HEAD * sizeof(float));
+    }
+}
+
+/* A block ends at the next checkpoint, at the latest. */
+static int32_t block_length(const batch *b, const token_block *block) {
+    const step_seq *seq = block->seq;
+    int32_t end = min_int(block->first + BLOCK_TOKENS, seq->n_rows);
+    for (int32_t i = 0; i < b->n_checkpoints; i++) {
+        const step_checkpoint *c = &b->host_checkpoints[i];
+        if (&b->seqs[c->seq] == seq && c->position - seq->position > block->first)
+            end = min_int(end, c->position - seq->position);
+    }
+    return end - block->first;
+}
+
+static void leave_checkpoints(const delta_job *job, const token_block *block, int32_t key_head) {
+    const batch *b = job->b;
+    const delta_layer *layer = job->layer;
+    int64_t group = layer->n_value_heads / layer->n_key_heads;
+    int32_t end = block->first + block->n_tokens;
+    for (int32_t i = 0; i < b->n_checkpoints; i++) {
+        const step_checkpoint *c = &b->host_checkpoints[i];
+        if (&b->seqs[c->seq] != block->seq || c->position != block->seq->position + end)
+            continue;
+        char *slot = b->pool + c->slot * b->page_bytes;
+        memcpy(state_of(layer, slot, key_head * group), state_of(layer, block->slot, key_head * group),
+               (size_t)group * DELTA_HEAD * DELTA_HEAD * sizeof(float));
+        remember_inputs(job, block, key_head, slot, end - min_int(DELTA_CONV - 1, c->position), end);
+    }
+}
+
 /* A key head and its value heads own their channels of the ring, so tasks need no barrier between them. */
 static void run_key_head(const void *context, int task, int thread) {
     (void)thread;
@@ -214,8 +260,8 @@ static void run_key_head(const void *context, int task, int thread) {
     token_block block; /* too large to clear for each token of a decode */
     block.seq = seq;
     block.slot = job->b->pool + seq->slot * job->b->page_bytes;
-    for (block.first = 0; block.first < seq->n_rows; block.first += BLOCK_TOKENS) {
-        block.n_tokens = min_int(BLOCK_TOKENS, seq->n_rows - block.first);
+    for (block.first = 0; block.first < seq->n_rows; block.first += block.n_tokens) {
+        block.n_tokens = block_length(job->b, &block);
         for (int t = 0; t < block.n_tokens; t++) {
             convolve(block.queries[t], job, &block, block.first + t, query_channel);
             convolve(block.records[t].key, job, &block, block.first + t, key_channel);
@@ -225,11 +271,10 @@ static void run_key_head(const void *context, int task, int thread) {
         }
         for (int32_t head = first_head; head < first_head + group; head++)
             run_value_head(job, &block, head);
+        leave_checkpoints(job, &block, key_head);
     }
-    remember_inputs(job, &block, query_channel);
-    remember_inputs(job, &block, key_channel);
-    for (int32_t head = first_head; head < first_head + group; head++)
-        remember_inputs(job, &block, value_channel(layer, head));
+    remember_inputs(job, &block, key_head, block.slot, max_int(0, seq->n_rows - layer->n_conv_rows),
+                    seq->n_rows);
 }
 
 void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
@@ -238,4 +283,26 @@ void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz,
     delta_job job = {out, qkvz, gates, layer, b, value_channel(layer, layer->n_value_heads)};
     parallel_for(d, b->n_seqs * layer->n_key_heads, run_key_head, &job);
     cpu_op_done(d, "delta_net");
+}
+
+typedef struct {
+    char *slot;
+    const delta_layer *layer;
+    int32_t n_records;
+} fold_job;
+
+static void fold_head(const void *context, int head, int thread) {
+    (void)thread;
+    const fold_job *job = context;
+    const record *held = records_of(job->layer, job->slot, head);
+    for (int column = 0; column < DELTA_HEAD; column += STRIP) {
+        float *strip = state_of(job->layer, job->slot, head) + (int64_t)column * DELTA_HEAD;
+        for (int32_t i = 0; i < job->n_records; i++)
+            apply_record(strip, strip, &held[i], column);
+    }
+}
+
+void cpu_delta_fold(device *d, char *slot, const delta_layer *layer, int32_t n_records) {
+    parallel_for(d, layer->n_value_heads, fold_head, &(fold_job){slot, layer, n_records});
+    cpu_op_done(d, "delta_fold");
 }

@@ -110,6 +110,9 @@ static void adjust_logits(float *logits, const step_tables *t, const step_seq *s
     }
     for (int i = 0; i < s->n_banned && t->step.positions[row] + 1 < s->banned_until; i++)
         logits[words[s->banned_at + i]] = -INFINITY;
+    const uint32_t *mask = token_mask(t, seq, row);
+    for (int32_t token = 0; mask && token < t->vocab_size; token++)
+        logits[token] = mask_allows(mask, token) ? logits[token] : -INFINITY;
     if (has_penalties(s))
         apply_penalties(logits, t, seq, row);
 }
@@ -187,7 +190,7 @@ static int32_t pick_token(const float *raw, const step_tables *t, const step_seq
                           float *scratch) {
     const step_sampling *s = &seq->sampling;
     const float *logits = raw;
-    if (s->n_bias || s->n_banned || has_penalties(s)) {
+    if (s->n_bias || s->n_banned || s->n_masks || has_penalties(s)) {
         logits = memcpy(scratch, raw, (size_t)t->vocab_size * sizeof *raw);
         adjust_logits(scratch, t, seq, row);
     }

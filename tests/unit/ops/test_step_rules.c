@@ -15,7 +15,7 @@ typedef struct {
 /* Everything that a rule may touch. It goes to the device and back in one piece. */
 typedef struct {
     batch_memory step, drafts;
-    int32_t words[MAX_WORDS], n_kept[MAX_SEQS], next_tokens[MAX_ROWS];
+    int32_t words[MAX_WORDS], n_kept[MAX_SEQS], next_tokens[MAX_ROWS], next_drafts[MAX_ROWS];
     seat seats[MAX_SEQS];
     uint32_t seen[N_SEEN][VOCAB];
     kaon_token outputs[MAX_ROWS];
@@ -45,6 +45,7 @@ static int reset(void **state) {
                            .max_records = 8,
                            .outputs = on_device->outputs,
                            .n_kept = on_device->n_kept,
+                           .next_drafts = on_device->next_drafts,
                            .next_tokens = on_device->next_tokens};
     return 0;
 }
@@ -62,6 +63,7 @@ static step_seq *add(int32_t seat_index, int32_t n_rows, int32_t n_outputs, int3
     b->n_rows += n_rows;
     b->n_outputs += n_outputs;
     b->n_decodes += tokens_at < 0;
+    b->decode_rows = tokens_at < 0 ? n_rows : b->decode_rows;
     tables.drafts.n_seqs = tables.drafts.n_rows = b->n_seqs;
     return seq;
 }
@@ -117,10 +119,10 @@ static void acceptance_stops_at_the_first_wrong_draft(void **state) {
     (void)state;
     accept_mixed_step();
     assert_ints(host.n_kept, 3, 1, 3, 0, 2);
-    assert_ints(&host.seats[3], 73, 5, 11);
-    assert_ints(&host.seats[1], 6, 1, 25); /* 6 + 3 records did not fit, so they were folded */
-    assert_ints(&host.seats[0], 99, 3, 9);
-    assert_ints(&host.seats[2], 3, 0, 43);
+    assert_ints(&host.seats[3], 73, 5, 0, 11);
+    assert_ints(&host.seats[1], 6, 1, 0, 25); /* 6 + 3 records did not fit, so they were folded */
+    assert_ints(&host.seats[0], 99, 3, 0, 9);
+    assert_ints(&host.seats[2], 3, 0, 0, 43);
     assert_ints(host.next_tokens, 11, 12, 11, 25, 22, 26, 0, 0, 0, 31, 32, 41, 42, 43);
 
     static uint32_t seen[N_SEEN][VOCAB];
@@ -148,6 +150,71 @@ static void drafts_start_at_the_last_committed_row(void **state) {
     assert_ints(host.seats[2].tokens, 43, 104, 204);
     assert_ints(host.seats[0].tokens, 9, 9, 9);
     assert_int_equal(host.drafts.seqs[3].seat, -1);
+    assert_ints(host.next_drafts, 100, 200, 101, 201);
+    assert_ints(&host.next_drafts[8], 104, 204);
+}
+
+/* Each decode is at position 10, and both its drafts stand: it makes 11, 12 and 13 at positions 11 to 13. */
+static void a_seat_commits_nothing_after_its_end(void **state) {
+    (void)state;
+    static const struct {
+        int32_t stop, banned_until, max_length, n_committed, has_ended;
+    } cases[] = {
+        {11, 0, 0, 1, true},  {12, 0, 0, 2, true},  {13, 0, 0, 3, true},
+        {10, 0, 0, 3, false}, {12, 12, 0, 2, true}, {12, 13, 0, 3, false},
+        {1, 0, 12, 1, true},  {1, 0, 14, 3, true},  {1, 0, 15, 3, false},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        host.seats[i] = (seat){.length = 10, .n_records = 2, .tokens = {10, 11, 12}};
+        step_seq *seq = add(i, 3, 3, -1);
+        seq->stops_at = 2 * i, seq->n_stops = 2, seq->max_length = cases[i].max_length;
+        seq->sampling.banned_until = cases[i].banned_until;
+        host.words[seq->stops_at + 1] = cases[i].stop;
+        for (int row = 0; row < 3; row++)
+            host.outputs[seq->first_output + row].token = 11 + row;
+    }
+    apply(RULE_BEGIN_STEP);
+    apply(RULE_ACCEPT);
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        int32_t n = cases[i].n_committed;
+        assert_ints(&host.seats[i], 10 + n, 2 + n, cases[i].has_ended, 10 + n);
+    }
+}
+
+static void an_ended_seat_is_padding_until_a_prefill_takes_it(void **state) {
+    (void)state;
+    const seat ended = {.length = 9, .n_records = 4, .has_ended = true, .tokens = {7, 8}};
+    host.seats[0] = host.seats[2] = (seat){.length = 5, .tokens = {1, 2}};
+    host.seats[1] = host.seats[3] = host.seats[4] = ended;
+    memcpy(host.words, (const int32_t[]){30, NO_TOKEN, 44}, 3 * sizeof(int32_t));
+    for (int i = 0; i < 5; i++) {
+        step_seq *seq = i < 3 ? add(i, 2, 2, -1) : add(i, 1, 1, 0);
+        seq->stops_at = 2, seq->n_stops = 1;
+    }
+    apply(RULE_BEGIN_STEP);
+    assert_ints(host.step.tokens, 1, 2, 0, 0, 1, 2, 30, 30);
+    assert_ints(host.step.positions, 5, 6, 0, 1, 5, 6, 0, 0);
+    assert_int_equal(host.step.seqs[1].seat, -1);
+    set_outputs((const int32_t[]){3, 4, 0, 0, 2, 4, 43, 44}, 8);
+    apply(RULE_ACCEPT);
+    apply(RULE_BEGIN_DRAFTS);
+    apply(RULE_TAKE_DRAFT);
+    assert_memory_equal(&host.seats[1], &ended, sizeof ended);
+    assert_int_equal(host.drafts.seqs[1].seat, -1);
+    assert_ints(&host.seats[2], 7, 2, false, 4);
+    assert_ints(&host.seats[3], 1, 0, false, 43);
+    assert_ints(&host.seats[4], 1, 0, true, 44);
+}
+
+static void forced_acceptance_yields_to_masks(void **state) {
+    (void)state;
+    tables.forced_length = 3;
+    host.seats[0] = (seat){.length = 4, .tokens = {7, 8, 9}};
+    add(0, 3, 3, -1)->sampling.n_masks = 1;
+    apply(RULE_BEGIN_STEP);
+    set_outputs((const int32_t[]){5, 9, 6}, 3);
+    apply(RULE_ACCEPT);
+    assert_ints(&host.seats[0], 5, 1, false, 5);
 }
 
 static void a_history_replaces_what_the_seat_had_seen(void **state) {
@@ -179,7 +246,7 @@ static void a_failed_row_leaves_a_valid_token(void **state) {
         apply(RULE_ACCEPT);
         assert_int_equal(host.n_kept[0], 2);
         assert_int_equal(host.outputs[1].token, NO_TOKEN);
-        assert_ints(&host.seats[0], 6, 2, 0);
+        assert_ints(&host.seats[0], 6, 2, 0, 0);
         assert_ints(host.next_tokens, 8, 0, 0);
     }
 }
@@ -224,6 +291,9 @@ int main(int argc, char **argv) {
         cmocka_unit_test_setup(acceptance_stops_at_the_first_wrong_draft, reset),
         cmocka_unit_test_setup(drafts_start_at_the_last_committed_row, reset),
         cmocka_unit_test_setup(a_history_replaces_what_the_seat_had_seen, reset),
+        cmocka_unit_test_setup(a_seat_commits_nothing_after_its_end, reset),
+        cmocka_unit_test_setup(an_ended_seat_is_padding_until_a_prefill_takes_it, reset),
+        cmocka_unit_test_setup(forced_acceptance_yields_to_masks, reset),
         cmocka_unit_test(a_failed_row_leaves_a_valid_token),
         cmocka_unit_test(forced_lengths_are_realised_within_one_percent),
     };
