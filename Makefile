@@ -5,7 +5,7 @@ override MODEL := $(value MODEL)
 override ARGS := $(value ARGS)
 export MODEL ARGS
 
-.PHONY: all serve test test-full lint format clean
+.PHONY: all serve test test-full test-agents lint format clean
 .NOTPARALLEL:
 
 all:
@@ -16,6 +16,8 @@ test:
 	@scripts/test.sh -m "not full"
 test-full:
 	@scripts/test.sh
+test-agents:
+	@scripts/test-agents.sh
 lint:
 	@scripts/lint.sh check
 format:
