@@ -3,10 +3,6 @@
 
 #include <string.h>
 
-static bool is_text(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
-
 /* Leaves *tools NULL if the model is not to see any. */
 static bool read_tools(const json_t *body, const json_t **tools, kaon_error *err) {
     const json_t *offered = json_member(body, "tools"), *choice = json_member(body, "tool_choice");

@@ -16,6 +16,16 @@ bool blame_field(const char *field, kaon_error *err) {
     return refuse_as(err, err->status, field, "%s: %s", field, err->message);
 }
 
+void rename_field(kaon_error *err, const char *from, const char *to) {
+    if (to && strcmp(err->field, from) == 0)
+        error_set(err, err->status, to, "%s", err->message);
+}
+
+bool is_text(const json_t *value, const char *text) {
+    return json_is_string(value) && json_string_length(value) == strlen(text) &&
+           strcmp(json_string_value(value), text) == 0;
+}
+
 bool check_model(call *c, kaon_error *err) {
     const char *name = "";
     if (!json_get_string(c->body, "model", &name, err))

@@ -7,6 +7,11 @@ bool check_type(const json_t *value, const char *field, json_type type, kaon_err
 /* For what is read from inside a field: makes the error name that field, and is false. */
 bool blame_field(const char *field, kaon_error *err);
 
+/* If the error names the field `from`, makes it name `to`. A NULL `to` changes nothing. */
+void rename_field(kaon_error *err, const char *from, const char *to);
+/* Whether the value is this string. */
+bool is_text(const json_t *value, const char *text);
+
 /* "model" is absent, or one of the served names. */
 bool check_model(call *c, kaon_error *err);
 /* Refuses the options of other servers that would change the result here if they were ignored. */
@@ -22,5 +27,8 @@ bool encode_prompt(const service *s, token_list *out, const char *text, size_t l
 bool read_text_prompt(const call *c, token_list *out, const json_t *text, kaon_error *err);
 /* Renders "messages" with "tools" and the template's variables, and tokenises the result. */
 bool read_chat_prompt(const call *c, token_list *out, kaon_error *err);
-/* Fills c->generation from the sampling, stopping and length fields, "n" and "stream". */
+/* These two are parts of read_generation_settings, for protocols that read the rest themselves. */
+bool read_cache_salt(const json_t *body, kaon_request *settings, kaon_error *err);
+bool read_stop_strings(const json_t *stop, kaon_request *settings, kaon_error *err);
+/* Fills c->generation from the sampling, stopping and length fields, "n", "cache_salt" and "stream". */
 bool read_generation_settings(call *c, int32_t default_max_tokens, kaon_error *err);

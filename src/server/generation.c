@@ -2,7 +2,9 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "engine/engine.h"
+#include "server/fields.h"
 #include "server/packed_events.h"
 
 #include <event2/event.h>
@@ -15,6 +17,7 @@ enum { EVENTS_PER_TURN = 256 };
 typedef struct {
     generation *owner;
     uint64_t id; /* the engine's; 0 if it never took this choice */
+    bool has_events;
 } submission;
 
 struct generation {
@@ -23,6 +26,8 @@ struct generation {
     int32_t n_choices, n_open; /* open choices still owe their last event */
     bool answered;             /* the reply is over, so events are only counted */
     token_usage usage;
+    int32_t
+        *n_cached; /* [n_prompts] the least among a prompt's samples so far; -1 before their first event */
     buffer taken, out;
     size_t taken_at;
     struct event *arrival, *silence;
@@ -40,6 +45,12 @@ static kaon_request choice_request(const generation_request *r, int32_t choice) 
     return request;
 }
 
+void generation_request_clamp(generation_request *r, const kaon_engine *engine) {
+    int32_t room = engine_max_length(engine) - r->prompts[0].n;
+    if (room > 0)
+        r->settings.max_tokens = min_int(r->settings.max_tokens, room);
+}
+
 bool generation_request_check(const generation_request *r, const kaon_engine *engine, kaon_error *err) {
     /* A 429 would have the client retry for ever. */
     int32_t n_choices = r->n_prompts * r->n_samples;
@@ -49,8 +60,10 @@ bool generation_request_check(const generation_request *r, const kaon_engine *en
                             engine_max_open(engine));
     for (int32_t i = 0; i < r->n_prompts; i++) {
         kaon_request request = choice_request(r, i * r->n_samples);
-        if (!engine_check_request(engine, &request, err))
+        if (!engine_check_request(engine, &request, err)) {
+            rename_field(err, "prompt", r->prompt_field);
             return false;
+        }
     }
     return true;
 }
@@ -66,6 +79,11 @@ void generation_request_free(generation_request *r) {
     free((void *)r->settings.stop_strings);
     free((void *)r->settings.stop_tokens);
     free((void *)r->settings.logit_bias);
+    free((void *)r->settings.cache_salt);
+    grammar_release(r->grammar);
+    if (r->format)
+        json_decref((json_t *)r->format->tools);
+    free(r->format);
 }
 
 /* On the engine's thread. The loop is woken under the lock, since it frees the generation after a last event.
@@ -126,6 +144,18 @@ void generation_abort(generation *g, const kaon_error *why) {
     }
 }
 
+/* A prompt counts once, so only what none of its samples had to compute counts as cached. */
+static void count_cached(generation *g, int32_t choice, int32_t n_cached) {
+    if (g->choices[choice].has_events)
+        return;
+    g->choices[choice].has_events = true;
+    int32_t *least = &g->n_cached[choice / g->options.request->n_samples];
+    if (*least >= 0 && *least <= n_cached)
+        return;
+    g->usage.cached_tokens += n_cached - max_int(*least, 0);
+    *least = n_cached;
+}
+
 static bool write_event(generation *g, int32_t choice, const engine_event *whole, kaon_error *err) {
     const kaon_event *event = &whole->base;
     if (event->finish == KAON_FINISH_ERROR) {
@@ -134,6 +164,7 @@ static bool write_event(generation *g, int32_t choice, const engine_event *whole
     }
     if (event->finish == KAON_FINISH_CANCELLED)
         return refuse_as(err, KAON_UNAVAILABLE, "", "the engine cancelled the request");
+    count_cached(g, choice, event->n_cached);
     g->usage.completion_tokens += event->n_tokens;
     g->usage.reasoning_tokens += whole->n_reasoning_tokens;
     reply_writer *writer = g->options.request->writer;
@@ -159,6 +190,7 @@ static void end_generation(generation *g) {
     buffer_free(&g->taken);
     buffer_free(&g->out);
     free(g->choices);
+    free(g->n_cached);
     free(g);
     options.on_end(options.user);
 }
@@ -201,11 +233,13 @@ static void on_arrival(evutil_socket_t unused, short what, void *arg) {
 }
 
 static bool submit_choices(generation *g, kaon_error *err) {
+    const generation_request *r = g->options.request;
     for (int32_t i = 0; i < g->n_choices; i++) {
-        kaon_request request = choice_request(g->options.request, i);
+        kaon_request request = choice_request(r, i);
+        request_extras extras = {r->format, r->grammar ? grammar_start(r->grammar) : NULL};
         submission *choice = &g->choices[i];
         choice->owner = g;
-        choice->id = kaon_submit(g->options.engine, &request, on_engine_event, choice, err);
+        choice->id = engine_submit(g->options.engine, &request, extras, on_engine_event, choice, err);
         if (!choice->id)
             return false;
         g->n_open++;
@@ -219,8 +253,11 @@ generation *generation_start(const generation_options *options) {
     g->options = *options;
     g->n_choices = r->n_prompts * r->n_samples;
     g->choices = xcalloc(g->n_choices, sizeof *g->choices);
-    for (int32_t i = 0; i < r->n_prompts; i++)
+    g->n_cached = xcalloc(r->n_prompts, sizeof *g->n_cached);
+    for (int32_t i = 0; i < r->n_prompts; i++) {
         g->usage.prompt_tokens += r->prompts[i].n;
+        g->n_cached[i] = -1;
+    }
     pthread_mutex_init(&g->lock, NULL);
     g->arrival = event_new(options->base, -1, 0, on_arrival, g);
     g->silence = evtimer_new(options->base, on_silence, g);

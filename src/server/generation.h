@@ -31,13 +31,16 @@ struct reply_writer {
 typedef struct {
     token_list *prompts;
     int32_t n_prompts, n_samples;
-    kaon_request settings; /* for every choice, so without a prompt */
+    const char *prompt_field; /* static: what errors call the prompt; or NULL */
+    kaon_request settings;    /* for every choice, so without a prompt */
     bool stream;
     reply_format *format; /* NULL for plain text. It holds a reference to its tools */
     grammar *grammar;     /* or NULL */
     reply_writer *writer;
 } generation_request;
 
+/* Lowers max_tokens to the room that the first prompt leaves, if it leaves any. */
+void generation_request_clamp(generation_request *r, const kaon_engine *engine);
 /* Refuses what the engine would, before any choice runs. */
 bool generation_request_check(const generation_request *r, const kaon_engine *engine, kaon_error *err);
 void generation_request_free(generation_request *r);

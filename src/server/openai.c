@@ -3,14 +3,11 @@
 #include "base/memory.h"
 #include "server/fields.h"
 #include "server/json_out.h"
-#include "text/unicode.h"
+#include "server/replies.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <string.h>
 #include <time.h>
-
-enum { MAX_REPLY_BYTES = 256 << 20 };
 
 static const char *error_type(int http_status) {
     if (http_status == 401)
@@ -29,13 +26,8 @@ static const char *error_code(int http_status, const kaon_error *err) {
 }
 
 void openai_write_error(buffer *out, int http_status, const kaon_error *err) {
-    /* A parser's message can quote bytes that look like a character and are none. */
-    buffer message = {0};
-    utf8_pending pending = {0};
-    utf8_repair(&pending, &message, err->message, strlen(err->message));
     buffer_puts(out, "{\"error\":{\"message\":");
-    put_json_string(out, message.data, message.len);
-    buffer_free(&message);
+    put_error_message(out, err);
     buffer_printf(out, ",\"type\":\"%s\",\"param\":", error_type(http_status));
     put_json_text(out, *err->field ? err->field : NULL);
     buffer_puts(out, ",\"code\":");
@@ -59,11 +51,12 @@ void openai_put_token(const openai_reply *r, buffer *out, int32_t token) {
 }
 
 static void put_usage(buffer *out, token_usage usage) {
-    buffer_printf(out,
-                  ",\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
-                  ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":0}}",
-                  usage.prompt_tokens, usage.completion_tokens,
-                  usage.prompt_tokens + usage.completion_tokens);
+    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64,
+                  usage.prompt_tokens, usage.completion_tokens);
+    buffer_printf(out, ",\"total_tokens\":%" PRId64, usage.prompt_tokens + usage.completion_tokens);
+    buffer_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}", usage.cached_tokens);
+    buffer_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%" PRId64 "}}",
+                  usage.reasoning_tokens);
 }
 
 static void put_prompt_ids(const openai_reply *r, buffer *out, const openai_choice *choice) {
@@ -124,9 +117,7 @@ static size_t bytes_held_by(const openai_choice *choice) {
 
 bool openai_hold(openai_reply *r, size_t bytes, kaon_error *err) {
     r->held_bytes += bytes;
-    return r->held_bytes <= MAX_REPLY_BYTES ||
-           refuse(err, "the reply has grown past %d MiB; ask for fewer choices or logprobs",
-                  MAX_REPLY_BYTES >> 20);
+    return check_held_bytes(r->held_bytes, err);
 }
 
 static void mark_sent(openai_choice *choice) {
@@ -221,11 +212,8 @@ static bool read_reply_options(const json_t *body, openai_reply *r, kaon_error *
 }
 
 static void write_opening(openai_reply *r, const char *model_name) {
-    uint64_t id[2];
-    randombytes_buf(id, sizeof id);
     const char *object = r->request->stream ? r->form->chunk_object : r->form->object;
-    buffer_printf(&r->opening, "{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\"", r->form->id_prefix, id[0],
-                  id[1]);
+    buffer_printf(&r->opening, "{\"id\":\"%s\"", unique_id_new(r->form->id_prefix).text);
     buffer_printf(&r->opening, ",\"object\":\"%s\",\"created\":%ld,\"model\":", object, time(NULL));
     put_json_text(&r->opening, model_name);
     buffer_puts(&r->opening, ",\"choices\":[");

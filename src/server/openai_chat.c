@@ -55,7 +55,7 @@ static void write_message(const openai_reply *r, buffer *out, const openai_choic
 }
 
 static const openai_form chat_form = {
-    .id_prefix = "chatcmpl",
+    .id_prefix = "chatcmpl-",
     .object = "chat.completion",
     .chunk_object = "chat.completion.chunk",
     .collect = collect_logprobs,

@@ -100,7 +100,7 @@ static void write_text(const openai_reply *r, buffer *out, const openai_choice *
 }
 
 static const openai_form completion_form = {
-    .id_prefix = "cmpl",
+    .id_prefix = "cmpl-",
     .object = "text_completion",
     .chunk_object = "text_completion",
     .prompt_ids_in_choice = true,

@@ -244,8 +244,16 @@ bool server_run(server *s, kaon_engine *engine, kaon_error *err) {
     struct event_base *base = sodium_init() >= 0 && evthread_use_pthreads() == 0 ? new_loop() : NULL;
     if (!base)
         return refuse_as(err, KAON_FAILED, "", "cannot start the server's event loop");
-    service served = {.engine = engine, .options = &s->options, .started_at = time(NULL)};
+    const engine_text *text = engine_get_text(engine);
+    service served = {
+        .engine = engine,
+        .options = &s->options,
+        .started_at = time(NULL),
+        .grammars =
+            grammar_compiler_new(text->tokenizer, engine_get_limits(engine)->vocab_size, &text->eos_tokens),
+    };
     bool ok = serve(s, &served, base, err);
+    grammar_compiler_free(served.grammars);
     event_base_free(base);
     return ok;
 }

@@ -55,7 +55,7 @@ static bool read_logit_bias(json_t *biases, kaon_request *r, kaon_error *err) {
     return true;
 }
 
-static bool read_stop_strings(const json_t *stop, kaon_request *r, kaon_error *err) {
+bool read_stop_strings(const json_t *stop, kaon_request *r, kaon_error *err) {
     size_t n = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
     if (n > KAON_MAX_STOPS)
         return refuse_field(err, "stop", "stop may hold %d strings, not %zu", KAON_MAX_STOPS, n);
@@ -100,11 +100,23 @@ static bool read_sample_count(const json_t *body, int32_t *n, kaon_error *err) {
     return best_of <= *n || refuse_field(err, "best_of", "best_of above n is not supported");
 }
 
+bool read_cache_salt(const json_t *body, kaon_request *settings, kaon_error *err) {
+    const char *salt = NULL;
+    if (!json_get_string(body, "cache_salt", &salt, err))
+        return false;
+    if (salt && strlen(salt) > KAON_MAX_SALT_BYTES)
+        return refuse_field(err, "cache_salt", "cache_salt may hold %d bytes, not %zu", KAON_MAX_SALT_BYTES,
+                            strlen(salt));
+    settings->cache_salt = salt ? xstrdup(salt) : NULL;
+    return true;
+}
+
 bool read_generation_settings(call *c, int32_t default_max_tokens, kaon_error *err) {
     generation_request *g = &c->generation;
     kaon_request_init(c->service->engine, &g->settings);
     g->settings.max_tokens = default_max_tokens;
     return read_sample_count(c->body, &g->n_samples, err) && read_sampling(c->body, &g->settings, err) &&
            read_logit_bias(json_member(c->body, "logit_bias"), &g->settings, err) &&
-           read_stopping(c, &g->settings, err) && json_get_bool(c->body, "stream", &g->stream, err);
+           read_stopping(c, &g->settings, err) && read_cache_salt(c->body, &g->settings, err) &&
+           json_get_bool(c->body, "stream", &g->stream, err);
 }

@@ -6,6 +6,10 @@
  *     !sampling  is replaced by the settings that reached the runner, as JSON
  *     !nan       makes the logits after the text not finite
  *     !lose      loses the device after the text
+ * The option "rules", a list of [TEXT, REPLY], comes first: the reply is that of the first rule whose text
+ * occurs in the prompt after its last finished assistant turn.
+ * The prompt is read back from the pages, so a wrong prefix hit gives a wrong reply. The option "prompt_log"
+ * names a file that gets each prompt's text as a line of JSON.
  * With drafts, the decode at position p accepts p % (n_drafts + 1) of them.
  * No step ends while the file named by the option "gate" exists. */
 #include "base/file.h"
@@ -13,29 +17,33 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "engine/model_text.h"
+#include "server/json_out.h"
 #include "server/server.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { STEP_ROWS = 512, MAX_LISTED = 8, LOSE_DEVICE = -2 };
 
 typedef struct {
-    token_list prompt, reply;
-    int32_t n_said;
+    token_list reply;
+    int32_t n_prompt, n_said;
 } script;
 
 typedef struct {
     runner runner;
     const tokenizer *tokenizer;
-    int32_t end_token;
-    const char *gate;
+    int32_t end_token, turn_token;
+    const json_t *rules;
+    const char *gate, *prompt_log;
     int32_t step_microseconds;
     bool is_lost;
     script *scripts; /* [max_seqs] */
     kaon_token *outputs;
-    int32_t *n_kept;
+    int32_t *n_kept, *drafts;
+    int32_t *pool; /* [n_pages][PAGE_TOKENS] the token at each position */
 } scripted_runner;
 
 static void describe_sampling(buffer *out, const step_sampling *s, const int32_t *words) {
@@ -67,11 +75,71 @@ static bool take_word(buffer *text, const char *word) {
     return at;
 }
 
+static int32_t *token_at(const scripted_runner *r, const step_seq *seq, const int32_t *words,
+                         int32_t position) {
+    int64_t page = words[seq->pages_at + position / PAGE_TOKENS];
+    return &r->pool[page * PAGE_TOKENS + position % PAGE_TOKENS];
+}
+
+static buffer text_of(const scripted_runner *r, const int32_t *ids, int32_t n) {
+    buffer text = {0};
+    buffer_puts(&text, "");
+    tokenizer_decode(r->tokenizer, &text, ids, n, false);
+    return text;
+}
+
+/* Where the turn after the last finished assistant turn starts. */
+static int32_t find_news(const scripted_runner *r, const token_list *prompt) {
+    static const char role[] = "assistant";
+    int32_t next_turn = 0;
+    for (int32_t at = prompt->n - 1; at >= 0; at--) {
+        if (prompt->ids[at] != r->turn_token)
+            continue;
+        buffer start = text_of(r, prompt->ids + at + 1, min_int(sizeof role, prompt->n - at - 1));
+        bool is_assistant = strncmp(start.data, role, strlen(role)) == 0;
+        buffer_free(&start);
+        if (is_assistant && next_turn)
+            return next_turn;
+        next_turn = at;
+    }
+    return 0;
+}
+
+static bool follow_rule(const scripted_runner *r, buffer *out, const token_list *prompt) {
+    int32_t start = find_news(r, prompt);
+    buffer news = text_of(r, prompt->ids + start, prompt->n - start);
+    const json_t *reply = NULL;
+    for (size_t i = 0; !reply && i < json_array_size(r->rules); i++) {
+        const json_t *rule = json_array_get(r->rules, i), *text = json_array_get(rule, 0);
+        if (memmem(news.data, news.len, json_string_value(text), json_string_length(text)))
+            reply = json_array_get(rule, 1);
+    }
+    if (reply)
+        buffer_append(out, json_string_value(reply), json_string_length(reply));
+    buffer_free(&news);
+    return reply;
+}
+
+static void log_prompt(const char *path, const buffer *prompt) {
+    buffer line = {0};
+    put_json_string(&line, prompt->data, prompt->len);
+    FILE *file = fopen(path, "a");
+    if (!file || fprintf(file, "%s\n", line.data) < 0 || fclose(file) != 0)
+        abort();
+    buffer_free(&line);
+}
+
 static void write_script(const scripted_runner *r, script *s, const step_seq *seq, const int32_t *words) {
-    buffer prompt = {0}, text = {0};
-    buffer_puts(&prompt, "");
-    tokenizer_decode(r->tokenizer, &prompt, s->prompt.ids, s->prompt.n, false);
-    find_text(&text, &prompt);
+    token_list ids = {0};
+    s->n_prompt = seq->position + seq->n_rows;
+    for (int32_t at = 0; at < s->n_prompt; at++)
+        token_list_push(&ids, *token_at(r, seq, words, at));
+    buffer prompt = text_of(r, ids.ids, ids.n), text = {0};
+    if (r->prompt_log)
+        log_prompt(r->prompt_log, &prompt);
+    if (!r->rules || !follow_rule(r, &text, &ids))
+        find_text(&text, &prompt);
+    token_list_free(&ids);
     if (take_word(&text, "!sampling"))
         describe_sampling(&text, &seq->sampling, words);
     int32_t last = take_word(&text, "!nan")    ? NO_TOKEN
@@ -98,25 +166,45 @@ static kaon_token score(const scripted_runner *r, int32_t token) {
     return out;
 }
 
+static int32_t reply_token(const script *s, int32_t index) {
+    return s->reply.ids[index % s->reply.n];
+}
+
 static kaon_token say_next(scripted_runner *r, script *s) {
-    int32_t token = s->reply.ids[s->n_said++ % s->reply.n];
+    int32_t token = reply_token(s, s->n_said++);
     r->is_lost |= token == LOSE_DEVICE;
     return score(r, token);
 }
 
-static int32_t run_decode(scripted_runner *r, const step_seq *seq) {
+/* Of the token that was said last, which no page holds yet. */
+static int32_t newest_position(const script *s) {
+    return s->n_prompt + s->n_said - 1;
+}
+
+static int32_t count_right_drafts(const scripted_runner *r, const script *s) {
+    return newest_position(s) % (r->runner.limits.n_drafts + 1);
+}
+
+static void write_drafts(const scripted_runner *r, int32_t *drafts, const script *s) {
+    for (int32_t i = 0; i < r->runner.limits.n_drafts; i++)
+        drafts[i] = max_int(reply_token(s, s->n_said + i), 0) ^ (i >= count_right_drafts(r, s));
+}
+
+static int32_t run_decode(scripted_runner *r, const step_seq *seq, const int32_t *words) {
     script *s = &r->scripts[seq->seat];
-    int32_t n_kept = 1 + (s->prompt.n + s->n_said - 1) % seq->n_rows;
-    for (int32_t i = 0; i < n_kept; i++)
+    int32_t n_kept = 1 + count_right_drafts(r, s);
+    for (int32_t i = 0; i < n_kept; i++) {
+        *token_at(r, seq, words, newest_position(s)) = reply_token(s, s->n_said - 1);
         r->outputs[seq->first_output + i] = say_next(r, s);
+    }
     return n_kept;
 }
 
 static int32_t run_prefill(scripted_runner *r, const step_seq *seq, const int32_t *words) {
     script *s = &r->scripts[seq->seat];
     const int32_t *tokens = words + seq->tokens_at;
-    s->prompt.n = seq->position;
-    token_list_append(&s->prompt, tokens, seq->n_rows);
+    for (int32_t i = 0; i < seq->n_rows; i++)
+        *token_at(r, seq, words, seq->position + i) = tokens[i];
     for (int32_t i = 0; i < seq->n_outputs; i++) {
         int32_t next = tokens[seq->n_rows - seq->n_outputs + i + 1];
         if (next == NO_TOKEN)
@@ -128,9 +216,12 @@ static int32_t run_prefill(scripted_runner *r, const step_seq *seq, const int32_
 
 static void launch(runner *base, const step_plan *plan) {
     scripted_runner *r = (scripted_runner *)base;
-    for (int32_t i = 0; i < plan->n_seqs; i++)
-        r->n_kept[i] =
-            i < plan->n_decodes ? run_decode(r, &plan->seqs[i]) : run_prefill(r, &plan->seqs[i], plan->words);
+    for (int32_t i = 0; i < plan->n_seqs; i++) {
+        const step_seq *seq = &plan->seqs[i];
+        r->n_kept[i] = (i < plan->n_decodes ? run_decode : run_prefill)(r, seq, plan->words);
+        if (r->scripts[seq->seat].reply.n)
+            write_drafts(r, r->drafts + (size_t)i * base->limits.n_drafts, &r->scripts[seq->seat]);
+    }
 }
 
 static bool collect(runner *base, step_result *result, kaon_error *err) {
@@ -139,19 +230,19 @@ static bool collect(runner *base, step_result *result, kaon_error *err) {
         usleep(r->step_microseconds);
     while (r->gate && file_exists(r->gate))
         usleep(1000);
-    *result = (step_result){r->outputs, r->n_kept, NULL};
+    *result = (step_result){r->outputs, r->n_kept, r->drafts};
     return !r->is_lost || refuse_as(err, KAON_FAILED, "", "the script lost the device");
 }
 
 static void close_runner(runner *base) {
     scripted_runner *r = (scripted_runner *)base;
-    for (int32_t i = 0; i < base->limits.max_seqs; i++) {
-        token_list_free(&r->scripts[i].prompt);
+    for (int32_t i = 0; i < base->limits.max_seqs; i++)
         token_list_free(&r->scripts[i].reply);
-    }
     free(r->scripts);
     free(r->outputs);
     free(r->n_kept);
+    free(r->drafts);
+    free(r->pool);
     free(r);
 }
 
@@ -178,6 +269,7 @@ static runner *open_runner(const json_t *options, const engine_text *text) {
         .max_rows = STEP_ROWS,
         .max_outputs = STEP_ROWS,
         .max_words = 1 << 24,
+        .prefix_caching = !json_is_false(json_member(options, "prefix_caching")),
     };
     /* Enough that nothing is preempted, which would restart its script. */
     limits.n_pages = limits.max_seqs * (ceil_div(limits.max_model_len, PAGE_TOKENS) + 2);
@@ -185,17 +277,28 @@ static runner *open_runner(const json_t *options, const engine_text *text) {
         .runner = {.limits = limits, .launch = launch, .collect = collect, .close = close_runner},
         .tokenizer = text->tokenizer,
         .end_token = text->eos_tokens.ids[0],
+        .turn_token = max_int(tokenizer_find_added(text->tokenizer, "<|im_start|>"),
+                              tokenizer_find_added(text->tokenizer, "<|turn|>")),
+        .rules = json_member(options, "rules"),
+        .prompt_log = json_string_value(json_member(options, "prompt_log")),
         .gate = json_string_value(json_member(options, "gate")),
         .step_microseconds = integer_option(options, "step_microseconds", 0),
         .scripts = xcalloc(limits.max_seqs, sizeof(script)),
         .outputs = xcalloc(limits.max_outputs, sizeof(kaon_token)),
         .n_kept = xcalloc(limits.max_seqs, sizeof(int32_t)),
+        .drafts = xcalloc(limits.max_seqs, MAX_DRAFTS * sizeof(int32_t)),
+        .pool = xcalloc(limits.n_pages, PAGE_TOKENS * sizeof(int32_t)),
     };
     return xmemdup(&r, sizeof r);
 }
 
 static bool run(server *s, const char *folder, const json_t *options, kaon_error *err) {
-    kaon_options engine_options = {.max_queued_requests = integer_option(options, "max_queued_requests", 0)};
+    kaon_options engine_options = {
+        .max_queued_requests = integer_option(options, "max_queued_requests", 0),
+        .reasoning_parser = json_string_value(json_member(options, "reasoning_parser")),
+        .tool_call_parser = json_string_value(json_member(options, "tool_call_parser")),
+        .parse_quoted_control_tokens = json_is_true(json_member(options, "parse_quoted_control_tokens")),
+    };
     engine_text text;
     model_text_source source = {
         .options = &engine_options, .model_folder = folder, .tokenizer_folder = folder};

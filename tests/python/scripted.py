@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import serving
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -21,21 +21,86 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 
+# Ours, but with the markers and the habits of Qwen's: the reply starts inside its reasoning.
+QWEN_LIKE_TEMPLATE = """\
+{% set first = messages[0].content if messages[0].role == 'system' else '' %}
+{% if tools or first or reasoning_effort is defined %}
+<|im_start|>system
+{% if reasoning_effort is defined %}
+effort: {{ reasoning_effort }}
+{% endif %}
+{% for tool in tools or [] %}
+{{ tool | tojson }}
+{% endfor %}
+{{ first }}<|im_end|>
+{% endif %}
+{% for m in messages %}
+{% if m.role == 'system' %}
+{{ '' if loop.first else raise_exception('System message must be at the beginning.') -}}
+{% elif m.role == 'assistant' %}
+<|im_start|>assistant
+<think>
+{{ m.reasoning_content | default('') | trim }}
+</think>
 
-def make_tokenizer():
+{{ m.content | trim -}}
+{% for call in m.tool_calls or [] %}
+{{ '\\n' if not loop.first else '\\n\\n' if m.content | trim else '' }}<tool_call>
+CALL_BODY
+</tool_call>{% endfor %}<|im_end|>
+{% elif m.role == 'tool' %}
+<|im_start|>user
+<tool_response>
+{{ m.content }}
+</tool_response><|im_end|>
+{% else %}
+<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+<think>
+{% if enable_thinking is false %}
+
+</think>
+
+{% endif %}
+{% endif %}
+"""
+
+CALL_BODIES = {
+    "xml": """\
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}
+<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}
+</function>""",
+    "json": '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}',
+}
+
+
+def make_tokenizer(special_tokens, markers=()):
     """A token for each byte, so that every character above ASCII is split, and a few longer ones."""
     merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("T", "o"), ("a", "l")]
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
     made = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = decoders.ByteLevel()
-    made.add_special_tokens(["<|begin|>", "<|turn|>", "<|end|>"])
-    begin = ("<|begin|>", made.token_to_id("<|begin|>"))
-    made.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[begin])
+    made.add_special_tokens(special_tokens)
+    made.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
+    begin = (special_tokens[0], made.token_to_id(special_tokens[0]))
+    made.post_processor = processors.TemplateProcessing(single=f"{begin[0]} $A", special_tokens=[begin])
     return made
 
 
-TOKENIZER = make_tokenizer()
+TOKENIZER = make_tokenizer(["<|begin|>", "<|turn|>", "<|end|>"])
+QWEN_LIKE_TOKENIZER = make_tokenizer(
+    ["<|begin|>", "<|im_start|>", "<|im_end|>"],
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"],
+)
 BEGIN = TOKENIZER.token_to_id("<|begin|>")
 END = TOKENIZER.token_to_id("<|end|>")
 
@@ -49,12 +114,35 @@ def say(text):
     return [{"role": "user", "content": f"[[{text}]]"}]
 
 
+def call_text(name, arguments, layout="xml"):
+    """A call as a model of that layout writes it."""
+    if layout == "json":
+        body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    else:
+        values = {
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for key, value in arguments.items()
+        }
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+        body = f"<function={name}>\n{parameters}</function>"
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def reply_text(reasoning=None, text="", calls=(), layout="xml"):
+    """A Qwen-like reply. `calls` are (name, arguments). With thinking off, give no reasoning."""
+    made = "\n".join(call_text(name, arguments, layout) for name, arguments in calls)
+    answer = "\n\n".join(part for part in (text, made) if part)
+    return answer if reasoning is None else f"{reasoning}\n</think>\n\n{answer}"
+
+
 @contextmanager
-def command(build_dir, **options):
+def command(build_dir, layout=None, template=None, **options):
+    """A layout, "xml" or "json", makes the model Qwen-like. `template` is the text of another template."""
+    usual = QWEN_LIKE_TEMPLATE.replace("CALL_BODY", CALL_BODIES[layout]) if layout else TEMPLATE
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        TOKENIZER.save(str(folder / "tokenizer.json"))
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
+        (QWEN_LIKE_TOKENIZER if layout else TOKENIZER).save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(template or usual)
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END, "top_k": 20}))
         yield [build_dir / "drive_scripted_server", folder, json.dumps(options)]
 

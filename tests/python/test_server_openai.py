@@ -51,6 +51,7 @@ def test_chat_reply(client):
         "completion_tokens": 3,
         "total_tokens": n_prompt + 3,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
     assert client.chat.completions.create(model="scripted", messages=say("hello")).id != reply.id
 

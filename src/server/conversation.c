@@ -1,0 +1,129 @@
+#include "server/conversation.h"
+
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "server/demands.h"
+#include "server/fields.h"
+
+#include <string.h>
+
+conversation conversation_new(const conversation_fields *fields) {
+    return (conversation){.fields = fields, .reasoning_budget = -1, .add_generation_prompt = true};
+}
+
+void conversation_free(conversation *v) {
+    json_decref(v->messages);
+    json_decref(v->tools);
+    json_decref(v->schema);
+    json_decref(v->template_kwargs);
+}
+
+static json_t *shown_tools(const conversation *v) {
+    return v->hide_tools || !json_array_size(v->tools) ? NULL : v->tools;
+}
+
+static bool has_function(const json_t *tools, const char *name) {
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (is_text(json_member(json_member(json_array_get(tools, i), "function"), "name"), name))
+            return true;
+    return false;
+}
+
+static bool check_tool_choice(const conversation *v, kaon_error *err) {
+    if (v->calls != CALLS_AUTO && !shown_tools(v))
+        return refuse_field(err, "tool_choice", "tool_choice demands a call, but there are no tools");
+    return v->calls != CALLS_NAMED || has_function(v->tools, v->function) ||
+           refuse_field(err, "tool_choice", "tool_choice names \"%.200s\", which is not among the tools",
+                        v->function);
+}
+
+static bool asks_for_no_effort(const conversation *v) {
+    return v->effort && strcmp(v->effort, "none") == 0;
+}
+
+/* Families name the switch differently, so either name sets both. */
+static json_t *template_variables(const conversation *v) {
+    static const char *const switches[] = {"thinking", "enable_thinking"};
+    json_t *thinks = v->thinking != THINKING_DEFAULT ? json_boolean(v->thinking == THINKING_ON)
+                     : asks_for_no_effort(v)         ? json_false()
+                                                     : NULL;
+    for (int i = 0; i < COUNT_OF(switches); i++)
+        if (json_is_boolean(json_object_get(v->template_kwargs, switches[i])))
+            thinks = json_object_get(v->template_kwargs, switches[i]);
+    json_t *variables = json_object();
+    for (int i = 0; thinks && i < COUNT_OF(switches); i++)
+        json_object_set(variables, switches[i], thinks);
+    if (v->template_kwargs)
+        json_object_update(variables, v->template_kwargs);
+    return variables;
+}
+
+static bool blame_in_protocol(const conversation_fields *fields, kaon_error *err) {
+    if (!*err->field)
+        error_set(err, err->status, fields->messages, "%s", err->message);
+    rename_field(err, "prompt", fields->messages);
+    rename_field(err, "messages", fields->messages);
+    rename_field(err, "effort", fields->effort);
+    rename_field(err, "reasoning_effort", fields->effort);
+    return false;
+}
+
+static bool render(const service *s, token_list *out, buffer *text, const conversation *v, kaon_error *err) {
+    if (!v->messages)
+        return refuse_field(err, v->fields->messages, "%s is required", v->fields->messages);
+    json_t *variables = template_variables(v);
+    chat_input input = {
+        .messages = v->messages,
+        .tools = shown_tools(v),
+        .kwargs = variables,
+        .add_generation_prompt = v->add_generation_prompt,
+        .continue_final_message = v->continue_final_message,
+        .effort = asks_for_no_effort(v) ? NULL : v->effort,
+        .add_special = v->add_special_tokens,
+        .context = engine_max_length(s->engine),
+    };
+    bool ok = chat_render_prompt(engine_get_text(s->engine)->chat, out, text, &input, err);
+    json_decref(variables);
+    return (ok || blame_in_protocol(v->fields, err)) && check_tool_choice(v, err);
+}
+
+bool conversation_tokenize(const service *s, token_list *out, const conversation *v, kaon_error *err) {
+    buffer text = {0};
+    bool ok = render(s, out, &text, v, err);
+    buffer_free(&text);
+    return ok;
+}
+
+static bool set_prompt_and_format(call *c, const conversation *v, kaon_error *err) {
+    generation_request *g = &c->generation;
+    g->prompts = xcalloc(1, sizeof *g->prompts);
+    g->n_prompts = 1;
+    g->prompt_field = v->fields->messages;
+    buffer text = {0};
+    buffer_puts(&text, "");
+    bool ok = render(c->service, g->prompts, &text, v, err);
+    if (ok) {
+        reply_syntax syntax = engine_get_text(c->service->engine)->syntax;
+        reply_format format = reply_format_for(syntax, text.data, text.len, shown_tools(v));
+        json_incref((json_t *)format.tools);
+        g->format = xmemdup(&format, sizeof format);
+    }
+    buffer_free(&text);
+    return ok;
+}
+
+bool conversation_prepare(call *c, const conversation *v, kaon_error *err) {
+    if (!set_prompt_and_format(c, v, err))
+        return false;
+    const reply_format *format = c->generation.format;
+    /* A reply that can hold no reasoning or no call keeps any limit on them. */
+    reply_demands demands = {
+        .format = *format,
+        .reasoning_budget = format->syntax.reasoning ? v->reasoning_budget : -1,
+        .schema = v->schema,
+        .calls = v->calls,
+        .function = v->function,
+        .one_call = v->one_call && format->tools && format->syntax.calls,
+    };
+    return enforce_demands(c, &demands, v->fields->schema, v->fields->budget, err);
+}

@@ -1,0 +1,35 @@
+#include "server/demands.h"
+
+#include "server/fields.h"
+
+/* The field of a demand that says where the reply ends, or NULL. */
+static const char *ending_demand(const reply_demands *demands, const char *schema_field) {
+    if (demands->calls != CALLS_AUTO)
+        return "tool_choice";
+    if (demands->schema)
+        return schema_field;
+    return demands->one_call ? "a limit of one tool call" : NULL;
+}
+
+static bool check_may_end(const kaon_request *settings, const char *demand, kaon_error *err) {
+    const char *field = settings->ignore_eos ? "ignore_eos" : settings->min_tokens ? "min_tokens" : NULL;
+    return !field || !demand ||
+           refuse_field(err, field, "%s cannot be combined with %s, which decides where the reply ends",
+                        field, demand);
+}
+
+bool enforce_demands(call *c, const reply_demands *demands, const char *schema_field,
+                     const char *budget_field, kaon_error *err) {
+    generation_request *g = &c->generation;
+    if (!check_may_end(&g->settings, ending_demand(demands, schema_field), err))
+        return false;
+    if (!grammar_compile(c->service->grammars, &g->grammar, demands, err)) {
+        rename_field(err, "schema", schema_field);
+        rename_field(err, "calls", "tool_choice");
+        rename_field(err, "budget", budget_field);
+        return false;
+    }
+    return !g->grammar || engine_get_limits(c->service->engine)->forced_length == 0 ||
+           refuse(err, "this server forces the acceptance of drafts, so it cannot enforce a schema, a tool "
+                       "choice or a thinking budget");
+}
