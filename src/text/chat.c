@@ -155,6 +155,10 @@ turn_tokens chat_turn_tokens(const chat_renderer *c) {
     return (turn_tokens){opener, opener};
 }
 
+const json_t *chat_special_tokens(const chat_renderer *c) {
+    return c->files.special_tokens;
+}
+
 const char *chat_template_source(const chat_renderer *c) {
     const jinja_template *t = c->files.with_tools ? c->files.with_tools : c->files.plain;
     return t ? jinja_source(t) : "";

@@ -33,6 +33,8 @@ typedef struct {
 turn_tokens chat_turn_tokens(const chat_renderer *c);
 /* The template that renders tools, or "". */
 const char *chat_template_source(const chat_renderer *c);
+/* An object with eos_token, bos_token and the like, as far as the tokenizer's files name them. */
+const json_t *chat_special_tokens(const chat_renderer *c);
 
 bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *input, kaon_error *err);
 /* Appends to both. Never tokenize the text instead: that would turn quoted control tokens into real ones. */
