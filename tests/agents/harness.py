@@ -16,6 +16,7 @@ import subprocess
 import threading
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -108,13 +109,18 @@ class Session:
     def project(self):
         return self.folder / "project"
 
+    @cached_property
+    def tokenizer(self):
+        return Tokenizer.from_file(str(self.folder / "model/tokenizer.json"))
+
     @property
     def prompts(self):
-        """The token ids of each prompt that reached the runner."""
-        return [json.loads(line) for line in (self.folder / "prompts.jsonl").read_text().splitlines()]
+        """The token ids of each prompt that reached the runner, which logs them as text."""
+        texts = map(json.loads, (self.folder / "prompts.jsonl").read_bytes().splitlines())
+        return [self.tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
     def decode(self, ids):
-        return Tokenizer.from_file(str(self.folder / "model/tokenizer.json")).decode(ids, False)
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
 
     def plant(self, name, script):
         """Leaves a later reply in the project, and gives the command that prints it."""
