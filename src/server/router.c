@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "server/anthropic/anthropic.h"
 #include "server/api_key.h"
 #include "server/openai.h"
 #include "server/pool.h"
@@ -32,6 +33,9 @@ typedef struct {
 static const route routes[] = {
     {"/v1/chat/completions", handle_chat_completions, .is_post = true, .generates = true},
     {"/v1/completions", handle_completions, .is_post = true, .generates = true},
+    {"/v1/messages", handle_messages, .is_post = true, .generates = true,
+     .write_error = anthropic_write_error},
+    {"/v1/messages/count_tokens", handle_count_tokens, .is_post = true, .write_error = anthropic_write_error},
     {"/tokenize", handle_tokenize, .is_post = true},
     {"/detokenize", handle_detokenize, .is_post = true},
     {"/v1/models", handle_models, .is_post = false},
