@@ -42,6 +42,7 @@ static const route routes[] = {
     {"/metrics", handle_metrics, .is_post = false},
     {"/server_info", handle_server_info, .is_post = false},
     {"/debug/mtp_stats", handle_mtp_stats, .is_post = false},
+    {"/debug/cache_stats", handle_cache_stats, .is_post = false},
     {"/health", handle_health, .is_open = true},
 };
 

@@ -27,6 +27,7 @@ typedef bool handler(call *c, kaon_error *err);
 
 handler handle_chat_completions, handle_completions, handle_tokenize, handle_detokenize;
 handler handle_models, handle_health, handle_metrics, handle_server_info, handle_mtp_stats;
+handler handle_cache_stats;
 
 /* Fails for good once the engine has lost its device. */
 bool check_healthy(const service *s, kaon_error *err);

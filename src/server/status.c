@@ -69,6 +69,41 @@ bool handle_server_info(call *c, kaon_error *err) {
     return reply_with(c, info, err);
 }
 
+static json_t *describe_tier(const cache_counts *counts, tier t, int32_t capacity_pages) {
+    return json_pack("{sI si si si}", "cached_tokens", (json_int_t)counts->hit_tokens[t], "pages",
+                     counts->n_pages[t], "checkpoints", counts->n_checkpoints[t], "capacity_pages",
+                     capacity_pages);
+}
+
+bool handle_cache_stats(call *c, kaon_error *err) {
+    engine_stats stats;
+    engine_get_stats(c->service->engine, &stats);
+    const step_limits *limits = engine_get_limits(c->service->engine);
+    const cache_counts *counts = &stats.cache;
+    uint64_t cached = counts->hit_tokens[TIER_DEVICE] + counts->hit_tokens[TIER_HOST];
+
+    json_t *reply = json_pack("{sb}", "enabled", limits->prefix_caching);
+    set_integer(reply, "requests", counts->requests);
+    set_integer(reply, "cached_tokens", cached);
+    set_integer(reply, "full_tokens", counts->prompt_tokens);
+    set_ratio(reply, "hit", cached, counts->prompt_tokens);
+    set_ratio(reply, "lost_to_checkpoint", counts->lost_to_checkpoint, counts->prompt_tokens);
+    set_integer(reply, "lost_to_checkpoint_tokens", counts->lost_to_checkpoint);
+    set_integer(reply, "checkpoints_kept", counts->checkpoints_kept);
+    set_integer(reply, "checkpoints_dropped", counts->checkpoints_dropped);
+    set_integer(reply, "checkpoints_evicted", counts->checkpoints_evicted);
+    set_integer(reply, "page_tokens", PAGE_TOKENS);
+    set_integer(reply, "checkpoint_pages", limits->slot_pages);
+    json_object_set_new(reply, "device", describe_tier(counts, TIER_DEVICE, limits->n_pages));
+    json_object_set_new(reply, "host", describe_tier(counts, TIER_HOST, limits->n_host_pages));
+    set_integer(reply, "pages_saved", counts->pages_saved);
+    set_integer(reply, "pages_loaded", counts->pages_loaded);
+    set_integer(reply, "transfers_in_flight", counts->n_transfers);
+    set_integer(reply, "transfers_failed", counts->transfers_failed);
+    set_integer(reply, "transfers_abandoned", counts->transfers_abandoned);
+    return reply_with(c, reply, err);
+}
+
 bool handle_mtp_stats(call *c, kaon_error *err) {
     engine_stats stats;
     engine_get_stats(c->service->engine, &stats);
