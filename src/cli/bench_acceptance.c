@@ -182,7 +182,10 @@ static json_t *template_variables(const kaon_options *o, bool thinks) {
 static bool encode(token_list *out, const engine_text *model, const json_t *prompt, const json_t *variables,
                    kaon_error *err) {
     const json_t *text = json_member(prompt, "text");
-    chat_input chat = {json_member(prompt, "messages"), json_member(prompt, "tools"), variables, true, false, NULL};
+    chat_input chat = {.messages = json_member(prompt, "messages"),
+                       .tools = json_member(prompt, "tools"),
+                       .kwargs = variables,
+                       .add_generation_prompt = true};
     if (variables)
         return chat_render(model->chat, out, &chat, err);
     if (!text || chat.tools)
