@@ -95,6 +95,9 @@ static bool load_members(engine_text *text, const model_text_source *source, kao
         !read_eos_ids(text, json_member(source->config, "text_config"), "config.json", err) ||
         !read_tokenizer_eos(text, source->tokenizer_folder, err))
         return false;
+    if (!reply_syntax_choose(&text->syntax, chat_template_source(text->chat), options->reasoning_parser,
+                             options->tool_call_parser, err))
+        return false;
     add_family_eos(text, source->config);
     return text->eos_tokens.n <= KAON_MAX_STOPS ||
            refuse(err, "the model names more than %d end-of-sequence tokens", KAON_MAX_STOPS);

@@ -10,7 +10,6 @@ static const kaon_error NOT_FINITE = {
 
 open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request,
                           const reply_format *format) {
-    (void)format;
     open_request *r = xcalloc(1, sizeof *r);
     sequence_init(&r->seq, limits, request, &text->eos_tokens);
     r->seq.owner = r;
@@ -20,7 +19,10 @@ open_request *request_new(const step_limits *limits, const engine_text *text, co
         .include_stop_string = request->include_stop_string,
         .skip_special_tokens = request->skip_special_tokens,
     };
-    r->stream = text_stream_new(text->tokenizer, &options);
+    if (format)
+        r->reply = reply_stream_new(text->tokenizer, &options, format);
+    else
+        r->stream = text_stream_new(text->tokenizer, &options);
     r->min_tokens = request->min_tokens;
     r->times.arrived = clock_seconds();
     return r;
@@ -29,6 +31,7 @@ open_request *request_new(const step_limits *limits, const engine_text *text, co
 void request_free(open_request *r) {
     sequence_free(&r->seq);
     text_stream_free(r->stream);
+    reply_stream_free(r->reply);
     free(r);
 }
 
@@ -45,15 +48,38 @@ static bool take_token(open_request *r, buffer *text, kaon_event *event) {
     bool may_stop = ++r->n_generated > r->min_tokens;
     if (may_stop && is_stop_token(r, token))
         return true;
-    event->stop_string = text_stream_push(r->stream, text, token, may_stop);
+    event->stop_string = r->reply ? reply_stream_push(r->reply, token, may_stop)
+                                  : text_stream_push(r->stream, text, token, may_stop);
     return event->stop_string != NULL;
 }
 
-static void attach_text(open_request *r, buffer *text, kaon_event *event) {
-    if (event->finish != KAON_RUNNING && !event->stop_string)
+static engine_event with_text(open_request *r, buffer *text, kaon_event event) {
+    if (event.finish != KAON_RUNNING && !event.stop_string)
         text_stream_finish(r->stream, text);
-    event->text = text->len ? text->data : "";
-    event->text_len = text->len;
+    event.text = text->len ? text->data : "";
+    event.text_len = text->len;
+    return (engine_event){.base = event};
+}
+
+/* Text that the parser held back until the end may still complete a stop string. */
+static void finish_reply(open_request *r, kaon_event *event) {
+    bool by_model = event->finish == KAON_FINISH_STOP;
+    bool may_stop = (by_model || event->finish == KAON_FINISH_LENGTH) && r->n_generated > r->min_tokens;
+    event->stop_string = reply_stream_finish(r->reply, by_model ? REPLY_ENDED : REPLY_CUT_OFF, may_stop);
+    if (event->stop_string)
+        event->finish = KAON_FINISH_STOP;
+}
+
+static engine_event with_parts(open_request *r, kaon_event event) {
+    if (event.finish != KAON_RUNNING && !event.stop_string)
+        finish_reply(r, &event);
+    reply_news news = reply_stream_take(r->reply);
+    event.text = news.parts->bytes.len ? news.parts->bytes.data : "";
+    event.text_len = news.parts->bytes.len;
+    return (engine_event){.base = event,
+                          .parts = news.parts->items,
+                          .n_parts = news.parts->n,
+                          .n_reasoning_tokens = news.n_reasoning_tokens};
 }
 
 engine_event request_advance(open_request *r, buffer *text, const sched_update *update) {
@@ -70,13 +96,11 @@ engine_event request_advance(open_request *r, buffer *text, const sched_update *
     } else if (update->complete) {
         event.finish = KAON_FINISH_LENGTH;
     }
-    attach_text(r, text, &event);
-    return (engine_event){.base = event};
+    return r->reply ? with_parts(r, event) : with_text(r, text, event);
 }
 
 engine_event request_abort(open_request *r, buffer *text, const kaon_error *error) {
     kaon_event event = {.finish = error ? KAON_FINISH_ERROR : KAON_FINISH_CANCELLED, .error = error};
     buffer_truncate(text, 0);
-    attach_text(r, text, &event);
-    return (engine_event){.base = event};
+    return r->reply ? with_parts(r, event) : with_text(r, text, event);
 }

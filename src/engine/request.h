@@ -2,7 +2,7 @@
 #pragma once
 #include "engine/engine.h"
 #include "sched/sched.h"
-#include "text/text_stream.h"
+#include "text/reply/stream.h"
 
 /* Seconds on the engine's clock; 0 for what has not happened. */
 typedef struct {
@@ -11,7 +11,8 @@ typedef struct {
 
 typedef struct open_request {
     sequence seq;
-    text_stream *stream;
+    text_stream *stream; /* without a format */
+    reply_stream *reply; /* with one */
     int32_t min_tokens;
     int32_t n_generated; /* handed to the sink, which a stop may leave short of the sequence */
     request_times times;
@@ -34,7 +35,7 @@ open_request *request_new(const step_limits *limits, const engine_text *text, co
                           const reply_format *format);
 void request_free(open_request *r);
 
-/* Cuts a step's tokens at the first stop. The event's text replaces what `text` held. */
+/* Cuts a step's tokens at the first stop. The event lasts until `text` or the request changes. */
 engine_event request_advance(open_request *r, buffer *text, const sched_update *update);
 /* The last event of a request that ends from outside: failed, or cancelled if `error` is NULL. */
 engine_event request_abort(open_request *r, buffer *text, const kaon_error *error);

@@ -4,10 +4,14 @@
 #include "base/buffer.h"
 #include "base/json.h"
 
+enum { MAX_FORM_ALIASES = 4 };
+
 /* How a family marks its reasoning. */
 typedef struct {
     const char *name; /* for --reasoning-parser */
     const char *open, *close;
+    const char *turn, *turn_end; /* around the assistant's turn in a prompt */
+    const char *aliases[MAX_FORM_ALIASES];
 } reasoning_form;
 
 typedef enum {
@@ -20,6 +24,8 @@ typedef struct {
     const char *name; /* for --tool-call-parser */
     const char *open, *close;
     call_layout layout;
+    const char *sign; /* a template that holds this and `open` writes this form */
+    const char *aliases[MAX_FORM_ALIASES];
 } call_form;
 
 /* Either is NULL for a model that has none. */
@@ -27,6 +33,10 @@ typedef struct {
     const reasoning_form *reasoning;
     const call_form *calls;
 } reply_syntax;
+
+/* Each name is a form's, "none", or "auto" or NULL to go by the chat template's source. */
+bool reply_syntax_choose(reply_syntax *out, const char *template_source, const char *reasoning_name,
+                         const char *calls_name, kaon_error *err);
 
 /* What one request expects of its reply. Members are borrowed and left unchanged. */
 typedef struct {

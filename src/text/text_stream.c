@@ -99,13 +99,7 @@ static void hold_partial_match(text_stream *s, buffer *out) {
     s->held_len = held_len;
 }
 
-const char *text_stream_push(text_stream *s, buffer *out, int32_t token, bool may_stop) {
-    if (s->stopped || (s->skip_special_tokens && tokenizer_is_special(s->tokenizer, token)))
-        return NULL;
-    size_t len;
-    const char *bytes = tokenizer_bytes(s->tokenizer, token, &len);
-    buffer_truncate(&s->fresh, 0);
-    utf8_repair(&s->pending, &s->fresh, bytes, len);
+static const char *pass_fresh(text_stream *s, buffer *out, bool may_stop) {
     for (size_t i = 0; i < s->fresh.len; i++) {
         const stop_matcher *stop = feed(s, s->fresh.data[i]);
         if (stop && may_stop) {
@@ -116,6 +110,33 @@ const char *text_stream_push(text_stream *s, buffer *out, int32_t token, bool ma
     }
     hold_partial_match(s, out);
     return NULL;
+}
+
+const char *text_stream_push(text_stream *s, buffer *out, int32_t token, bool may_stop) {
+    if (s->stopped || (s->skip_special_tokens && tokenizer_is_special(s->tokenizer, token)))
+        return NULL;
+    size_t len;
+    const char *bytes = tokenizer_bytes(s->tokenizer, token, &len);
+    buffer_truncate(&s->fresh, 0);
+    utf8_repair(&s->pending, &s->fresh, bytes, len);
+    return pass_fresh(s, out, may_stop);
+}
+
+const char *text_stream_push_text(text_stream *s, buffer *out, const char *text, size_t len, bool may_stop) {
+    if (s->stopped)
+        return NULL;
+    buffer_truncate(&s->fresh, 0);
+    buffer_append(&s->fresh, text, len);
+    return pass_fresh(s, out, may_stop);
+}
+
+void text_stream_break(text_stream *s, buffer *out) {
+    if (s->stopped)
+        return;
+    buffer_append(out, s->held, s->held_len);
+    s->held_len = 0;
+    for (int32_t i = 0; i < s->n_stops; i++)
+        s->stops[i].matched = 0;
 }
 
 void text_stream_finish(text_stream *s, buffer *out) {

@@ -1,0 +1,126 @@
+/* Values are raw, so one may hold text that looks like its own end. What follows that text decides. */
+#include "text/reply/layout.h"
+
+#define FUNCTION "<function="
+#define FUNCTION_END "</function>"
+#define PARAMETER "<parameter="
+#define PARAMETER_END "</parameter>"
+
+static bool scan_element(scan *in, const char *opening, span *name) {
+    const char *from = in->at;
+    if (!scan_tag(in, opening))
+        return false;
+    *name = (span){in->at, 0};
+    for (; name->len < MAX_NAME_BYTES && scan_has_byte(in) && !strchr("<>\n", *in->at); in->at++)
+        name->len++;
+    return (name->len && scan_text(in, ">")) || scan_undo(in, from);
+}
+
+/* What follows the function's name or a value. */
+typedef struct {
+    span key; /* of the next value; empty if the call is over */
+    bool is_inline;
+} sequel;
+
+static bool scan_parameter(scan *in, sequel *next) {
+    span key;
+    if (!scan_element(in, PARAMETER, &key))
+        return false;
+    *next = (sequel){.key = key, .is_inline = !scan_text(in, "\n")};
+    return true;
+}
+
+static bool scan_sequel(const call_reader *r, scan *in, sequel *next) {
+    *next = (sequel){0};
+    return scan_parameter(in, next) || scan_tag(in, FUNCTION_END) || scan_sees(in, r->form->close) ||
+           scan_sees(in, r->form->open) || scan_end(in);
+}
+
+static body_status go_on(call_reader *r, sequel next) {
+    if (!next.key.len) {
+        call_end(&r->writer);
+        return BODY_OVER;
+    }
+    call_begin_value(&r->writer, next.key, tool_argument_kinds(r->writer.function, next.key));
+    r->xml = (xml_value){.is_inline = next.is_inline, .is_empty = true};
+    return BODY_GOES_ON;
+}
+
+static bool open_body(call_reader *r, scan *in, call_place place, body_status *status) {
+    span name;
+    if (!scan_element(in, FUNCTION, &name))
+        return false;
+    const json_t *function = tool_find(r->tools, name);
+    if (place != PLACE_USUAL && !function)
+        return false;
+    sequel next;
+    if ((place == PLACE_UNWRAPPED && scan_end(in)) || !scan_sequel(r, in, &next) || in->starved)
+        return false;
+    call_begin(&r->writer, name, function);
+    *status = go_on(r, next);
+    return true;
+}
+
+static bool is_awaited(const call_reader *r, span key) {
+    return !call_has_key(&r->writer, key) && tool_declares(r->writer.function, key);
+}
+
+/* Whether only closing tags lie between here and the reply's end, or another call if that may count. */
+static bool sees_last_tags(const call_reader *r, scan *in, bool or_next_call) {
+    const char *from = in->at;
+    scan_tag(in, FUNCTION_END);
+    bool closed = scan_tag(in, r->form->close);
+    bool found =
+        scan_end(in) || (or_next_call && closed && scan_tag(in, r->form->open) && scan_tag(in, FUNCTION));
+    in->at = from;
+    return found;
+}
+
+/* In doubt are a closing tag that may belong to a quoted element, and one in the middle of a line. */
+static bool scan_closed_end(const call_reader *r, scan *in, bool starts_line, sequel *next) {
+    const char *from = in->at;
+    if (!scan_text(in, PARAMETER_END))
+        return false;
+    bool in_doubt = r->xml.n_quoted || !(starts_line || r->xml.is_inline);
+    bool ends = in_doubt && !sees_last_tags(r, in, true)
+                    ? scan_parameter(in, next) && is_awaited(r, next->key)
+                    : scan_sequel(r, in, next);
+    return ends || scan_undo(in, from);
+}
+
+/* The model has left out the value's closing tag. */
+static bool scan_open_end(const call_reader *r, scan *in, bool starts_line, sequel *next) {
+    if (!scan_has_byte(in))
+        return scan_sequel(r, in, next);
+    if (*in->at != '<')
+        return false;
+    if (sees_last_tags(r, in, starts_line && !r->xml.n_quoted))
+        return scan_sequel(r, in, next);
+    return starts_line && !r->xml.n_quoted && scan_parameter(in, next) && is_awaited(r, next->key);
+}
+
+static bool scan_value_end(const call_reader *r, scan *in, sequel *next) {
+    const char *from = in->at;
+    bool starts_line = scan_text(in, "\n") || r->xml.is_empty;
+    return scan_closed_end(r, in, starts_line, next) || scan_open_end(r, in, starts_line, next) ||
+           scan_undo(in, from);
+}
+
+static body_status step(call_reader *r, scan *in) {
+    sequel next;
+    if (scan_value_end(r, in, &next) && !in->starved)
+        return go_on(r, next);
+    const char *from = in->at;
+    bool opens = scan_text(in, PARAMETER) || scan_text(in, FUNCTION);
+    bool closes = !opens && (scan_text(in, PARAMETER_END) || scan_text(in, FUNCTION_END));
+    if (in->starved)
+        return BODY_GOES_ON;
+    in->at = from;
+    r->xml.n_quoted += opens;
+    r->xml.n_quoted -= closes && r->xml.n_quoted;
+    r->xml.is_empty = false;
+    call_add_to_value(&r->writer, scan_run(in, "<\n"));
+    return BODY_GOES_ON;
+}
+
+const layout_reader XML_READER = {open_body, step, FUNCTION FUNCTION_END PARAMETER PARAMETER_END};

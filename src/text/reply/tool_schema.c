@@ -1,0 +1,166 @@
+#include "text/reply/tool_schema.h"
+
+#include "base/buffer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* References may form a cycle, so a walk takes only so many steps. */
+enum { MAX_SCHEMAS_VISITED = 256 };
+
+typedef struct {
+    const json_t *root;
+    int steps_left;
+    span key, text;
+    bool declared, listed; /* the key was met as a property; the text in an enum */
+} walk;
+
+typedef unsigned (*visitor)(walk *w, const json_t *schema);
+
+static bool string_is(const json_t *value, span text) {
+    return json_is_string(value) && json_string_length(value) == text.len &&
+           memcmp(json_string_value(value), text.at, text.len) == 0;
+}
+
+const json_t *tool_find(const json_t *tools, span name) {
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        const json_t *function = json_member(tool, "function") ? json_member(tool, "function") : tool;
+        if (string_is(json_member(function, "name"), name))
+            return function;
+    }
+    return NULL;
+}
+
+/* Follows one step of a JSON pointer, and moves past it. */
+static const json_t *descend(const json_t *node, const char **pointer) {
+    buffer step = {0};
+    buffer_puts(&step, "");
+    const char *at = *pointer + 1;
+    for (; *at && *at != '/'; at++) {
+        if (at[0] == '~' && (at[1] == '0' || at[1] == '1'))
+            buffer_puts(&step, *++at == '0' ? "~" : "/");
+        else
+            buffer_putc(&step, *at);
+    }
+    *pointer = at;
+    node = json_is_array(node) ? json_array_get(node, strtoul(step.data, NULL, 10))
+                               : json_object_get(node, step.data);
+    buffer_free(&step);
+    return node;
+}
+
+static const json_t *referred_to(const walk *w, const json_t *schema) {
+    const char *pointer = json_string_value(json_member(schema, "$ref"));
+    if (!pointer || *pointer++ != '#')
+        return NULL;
+    const json_t *node = w->root;
+    while (node && *pointer == '/')
+        node = descend(node, &pointer);
+    return *pointer ? NULL : node;
+}
+
+static unsigned kinds_named(walk *w, const json_t *name) {
+    (void)w;
+    static const struct {
+        const char *name;
+        unsigned kinds;
+    } TYPES[] = {
+        {"string", FITS_STRING},   {"integer", FITS_INTEGER}, {"number", FITS_INTEGER | FITS_FRACTION},
+        {"boolean", FITS_BOOLEAN}, {"null", FITS_NULL},       {"array", FITS_ARRAY},
+        {"object", FITS_OBJECT},
+    };
+    for (size_t i = 0; i < sizeof TYPES / sizeof *TYPES; i++)
+        if (json_is_string(name) && strcmp(json_string_value(name), TYPES[i].name) == 0)
+            return TYPES[i].kinds;
+    return FITS_ANY;
+}
+
+unsigned kind_of_value(const json_t *value) {
+    static const unsigned KINDS[] = {
+        [JSON_OBJECT] = FITS_OBJECT,   [JSON_ARRAY] = FITS_ARRAY,   [JSON_STRING] = FITS_STRING,
+        [JSON_INTEGER] = FITS_INTEGER, [JSON_REAL] = FITS_FRACTION, [JSON_TRUE] = FITS_BOOLEAN,
+        [JSON_FALSE] = FITS_BOOLEAN,   [JSON_NULL] = FITS_NULL,
+    };
+    bool whole = json_is_real(value) && json_real_value(value) == floor(json_real_value(value));
+    return whole ? FITS_INTEGER : KINDS[json_typeof(value)];
+}
+
+static unsigned kind_listed(walk *w, const json_t *value) {
+    w->listed |= w->text.at && string_is(value, w->text);
+    return kind_of_value(value);
+}
+
+/* A list that is missing or empty rules nothing out. */
+static unsigned any_of(walk *w, const json_t *list, visitor visit) {
+    unsigned kinds = json_array_size(list) ? 0 : FITS_ANY;
+    for (size_t i = 0; i < json_array_size(list); i++)
+        kinds |= visit(w, json_array_get(list, i));
+    return kinds;
+}
+
+static unsigned through_parts(walk *w, const json_t *schema, visitor visit) {
+    unsigned kinds = visit(w, referred_to(w, schema));
+    kinds &= any_of(w, json_member(schema, "anyOf"), visit);
+    kinds &= any_of(w, json_member(schema, "oneOf"), visit);
+    const json_t *all = json_member(schema, "allOf");
+    for (size_t i = 0; i < json_array_size(all); i++)
+        kinds &= visit(w, json_array_get(all, i));
+    return kinds;
+}
+
+static bool may_enter(walk *w, const json_t *schema) {
+    return json_is_object(schema) && w->steps_left-- > 0;
+}
+
+static unsigned value_kinds(walk *w, const json_t *schema) {
+    if (!may_enter(w, schema))
+        return FITS_ANY;
+    const json_t *type = json_member(schema, "type"), *constant = json_object_get(schema, "const");
+    unsigned kinds = json_is_array(type) ? any_of(w, type, kinds_named) : kinds_named(w, type);
+    kinds &= any_of(w, json_member(schema, "enum"), kind_listed);
+    kinds &= constant ? kind_listed(w, constant) : FITS_ANY;
+    kinds &= through_parts(w, schema, value_kinds);
+    return kinds | (json_is_true(json_member(schema, "nullable")) ? FITS_NULL : 0);
+}
+
+/* What any branch of an object's schema allows for the key. A branch without it says nothing. */
+static unsigned collect_property(walk *w, const json_t *schema) {
+    if (!may_enter(w, schema))
+        return 0;
+    const json_t *property = json_object_getn(json_member(schema, "properties"), w->key.at, w->key.len);
+    if (property) {
+        w->declared = true;
+        return value_kinds(w, property);
+    }
+    unsigned kinds = collect_property(w, referred_to(w, schema));
+    static const char *const BRANCHES[] = {"anyOf", "oneOf", "allOf"};
+    for (size_t i = 0; i < sizeof BRANCHES / sizeof *BRANCHES; i++) {
+        const json_t *list = json_member(schema, BRANCHES[i]);
+        kinds |= json_array_size(list) ? any_of(w, list, collect_property) : 0;
+    }
+    return kinds;
+}
+
+static unsigned walk_argument(walk *w, const json_t *function) {
+    w->root = json_member(function, "parameters");
+    w->steps_left = MAX_SCHEMAS_VISITED;
+    unsigned kinds = collect_property(w, w->root);
+    return w->declared ? kinds : value_kinds(w, json_member(w->root, "additionalProperties"));
+}
+
+bool tool_declares(const json_t *function, span key) {
+    walk w = {.key = key};
+    walk_argument(&w, function);
+    return w.declared;
+}
+
+unsigned tool_argument_kinds(const json_t *function, span key) {
+    return walk_argument(&(walk){.key = key}, function);
+}
+
+bool tool_argument_lists(const json_t *function, span key, span text) {
+    walk w = {.key = key, .text = text};
+    walk_argument(&w, function);
+    return w.listed;
+}

@@ -1,0 +1,25 @@
+/* What the declared tools say about a call's arguments. Tools and schemas may have any shape. */
+#pragma once
+#include "base/json.h"
+#include "text/reply/scan.h"
+
+enum {
+    FITS_STRING = 1,
+    FITS_INTEGER = 2,
+    FITS_FRACTION = 4,
+    FITS_BOOLEAN = 8,
+    FITS_NULL = 16,
+    FITS_ARRAY = 32,
+    FITS_OBJECT = 64,
+    FITS_ANY = 127,
+};
+
+unsigned kind_of_value(const json_t *value);
+
+/* The declaration of a function, or NULL. The rest take either. */
+const json_t *tool_find(const json_t *tools, span name);
+bool tool_declares(const json_t *function, span key);
+/* The kinds of value that an argument may have. */
+unsigned tool_argument_kinds(const json_t *function, span key);
+/* Whether an enum or a const of the argument holds this string. */
+bool tool_argument_lists(const json_t *function, span key, span text);
