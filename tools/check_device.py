@@ -14,31 +14,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import requests
+import cache_checks
 import trained_checks as checks
-from server_process import PATIENCE_SECONDS, serving
-from trained_checks import Client, require
+from server_process import HttpClient, serving
+from trained_checks import Client
 
 Checks = dict[str, Callable[[Client], str]]
 
 # Small, so that several servers start quickly and share one device.
 SIZES = ("--max-num-seqs", "16", "--max-model-len", "1024", "--kv-cache-tokens", "8192")
-
-
-class HttpClient:
-    def __init__(self, url: str) -> None:
-        self.url, self.session = url, requests.Session()
-        self.session.trust_env = False
-
-    def get(self, path: str) -> Any:
-        return self.session.get(self.url + path, timeout=PATIENCE_SECONDS)
-
-    def ask(self, path: str, **body: Any) -> Any:
-        reply = self.session.post(self.url + path, json=body, timeout=PATIENCE_SECONDS)
-        require(reply.ok, f"{path} gave {reply.status_code}: {reply.text[:500]}")
-        return reply.json()
 
 
 def attempt(name: str, check: Callable[[], str]) -> bool:
@@ -70,11 +55,18 @@ def drafts(k: int) -> list[str]:
 def plan_servers(folder: Path, short: bool) -> list[tuple[str, list[str], Checks]]:
     chats, code = checks.read_cases(folder, "messages"), checks.read_cases(folder, "prompt")
     chunked, fp8 = ["--long-prefill-token-threshold", "3"], ["--kv-cache-dtype", "fp8"]
+    hits: Checks = {"cache hits": partial(cache_checks.check_hits, code=code)}
+    tiered = [*cache_checks.HOST_TIER, "--state-checkpoint-interval-tokens", "128"]
     if short:
         few: Checks = {"chats batched": partial(checks.check_chats_batched, chats=chats[2:])}
         return [
             ("plain", [], few),
             ("k = 3, FP8 KV", [*drafts(3), *fp8, "--max-num-batched-tokens", "100"], few),
+            (
+                "k = 3, host tier",
+                drafts(3) + tiered,
+                {"cache hit": partial(cache_checks.check_hits, code=code, n_cases=1)},
+            ),
         ]
     batched: Checks = {"chats batched": partial(checks.check_chats_batched, chats=chats)}
     answers: Checks = {"chats alone": partial(checks.check_chats_alone, chats=chats), **batched}
@@ -87,6 +79,14 @@ def plan_servers(folder: Path, short: bool) -> list[tuple[str, list[str], Checks
         ("k = 7", drafts(7), batched | decoded),
         ("FP8 KV", fp8, answers),
         ("k = 3, FP8 KV", drafts(3) + fp8, batched | accepted),
+        ("host tier", tiered, hits),
+        ("k = 3, host tier", drafts(3) + tiered, hits),
+        ("k = 3, host tier, chunked", [*drafts(3), *tiered, "--max-num-batched-tokens", "100"], hits),
+        (
+            "k = 3, pool of four",
+            [*drafts(3), *cache_checks.POOL_OF_FOUR, *cache_checks.HOST_TIER],
+            {"code words": cache_checks.check_code_words},
+        ),
     ]
     for k, length in checks.FORCED_LENGTHS:
         flags = [*drafts(k), "--spec-decode-acceptance-length", str(length)]

@@ -1,4 +1,4 @@
-"""Runs `kaon serve` for a tool, perhaps under a wrapper such as compute-sanitizer."""
+"""Runs `kaon serve` for a tool, perhaps under a wrapper such as compute-sanitizer, and talks to it."""
 
 import os
 import re
@@ -11,8 +11,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import requests
 
 PATIENCE_SECONDS = 600
+
+
+class HttpClient:
+    def __init__(self, url: str) -> None:
+        self.url, self.session = url, requests.Session()
+        self.session.trust_env = False
+
+    def get(self, path: str) -> Any:
+        return self.session.get(self.url + path, timeout=PATIENCE_SECONDS)
+
+    def ask(self, path: str, **body: Any) -> Any:
+        reply = self.session.post(self.url + path, json=body, timeout=PATIENCE_SECONDS)
+        if not reply.ok:
+            raise RuntimeError(f"{path} gave {reply.status_code}: {reply.text[:500]}")
+        return reply.json()
 
 
 def kaon_under(leader: int) -> int:

@@ -6,6 +6,7 @@ Each returns what it measured, in words, or raises CheckFailed.
 import json
 import subprocess
 import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -61,7 +62,8 @@ def read_cases(folder: Path, key: str) -> list[Case]:
 
 
 def complete(server: Client, prompts: Sequence[Any], **fields: Any) -> list[Case]:
-    """The prompts arrive together, so they share steps."""
+    """The prompts arrive together, so they share steps. A new salt makes them run whole."""
+    fields = {"cache_salt": uuid.uuid4().hex} | fields
     choices = server.ask("/v1/completions", prompt=prompts, **GREEDY | fields)["choices"]
     return sorted(choices, key=lambda choice: choice["index"])
 

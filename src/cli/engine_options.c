@@ -35,7 +35,8 @@ static const option rows[] = {
     {"--kv-cache-dtype", "auto|bf16|bfloat16|fp8|fp8_e4m3", OPTION_CHOICE, FIELD(kv_cache_dtype),
      .help = "The format of cached keys and values. Default: auto, which follows --dtype."},
     {"--kv-cache-tokens", "N", OPTION_INT64, FIELD(kv_cache_tokens), .min = 1, .max = INT32_MAX,
-     .help = "Pages for exactly N tokens, with state slots on top. Default: sized from the memory."},
+     .help = "Pages for exactly N tokens, with slots for states and checkpoints on top. Default: sized from "
+             "the memory."},
     {"--gpu-memory-utilization", "FRACTION", OPTION_DOUBLE, FIELD(gpu_memory_utilization), .min = 0.01,
      .max = 1,
      .help = "The share of the GPU's memory for weights, buffers and caches together. Default: 0.9."},
@@ -55,12 +56,15 @@ static const option rows[] = {
      .help = "Reuse the work of earlier requests that start with the same tokens. Default: on."},
     {"--state-checkpoint-interval-tokens", "N", OPTION_INT, FIELD(state_checkpoint_interval_tokens),
      .min = -1, .max = 1 << 24,
-     .help = "Keep a hybrid model's state every N prompt tokens, besides where prompts part. -1 keeps only "
+     .help = "Keep a hybrid model's state every N prompt tokens (at least 64), besides where prompts part. "
+             "-1 keeps only "
              "those, and 0 none, so that nothing is reused. Default: 8192."},
     {"--kv-offloading-size", "GIB", OPTION_DOUBLE, FIELD(kv_offloading_size), .max = 1 << 20,
      .help = "Host memory for a second tier of the prefix cache. Default: 0, none."},
     {"--kv-transfer-config", "JSON", OPTION_TEXT, FIELD(kv_transfer_config),
-     .help = "The same in ATOM's or vLLM's form."},
+     .help = "The same in ATOM's or vLLM's form: lmcache_offload or LMCacheConnectorV1 with the variable "
+             "LMCACHE_MAX_LOCAL_CPU_SIZE, or SimpleCPUOffloadConnector or OffloadingConnector with "
+             "cpu_bytes_to_use."},
 
     {"--method", "mtp", OPTION_TEXT, FIELD(method), .help = "Speculate with the model's own MTP head."},
     {"--num-speculative-tokens", "K", OPTION_INT, FIELD(num_speculative_tokens), .min = 1, .max = 7,

@@ -81,11 +81,10 @@ USAGE_ERRORS = [
     ("serve m --device tpu", "--device must be one of auto|cpu|cuda"),
     ("serve m --load-dummy=no", "--load-dummy takes no value"),
     ("serve m -tp 2", "-tp 2 is not supported"),
-    ("serve m --enable_prefix_caching", "--enable-prefix-caching is not supported"),
+    ("serve m --enable_expert_parallel", "--enable-expert-parallel is not supported"),
     ("serve m --no-enable-chunked-prefill", "--no-enable-chunked-prefill is not supported"),
-    ("serve m --reasoning-parser qwen3", "--reasoning-parser is not supported"),
     ("serve m --generation-config vllm", "set sampling in each request"),
-    ("serve m --kv-transfer-config={}", "--kv-transfer-config is not supported"),
+    ("serve m --quantization=awq", "--quantization is not supported"),
 ]
 
 
@@ -100,9 +99,10 @@ def test_a_launch_script_carries_over(build_dir, trained):
     unused = (
         "--trust-remote-code --enforce-eager --level 3 --cudagraph-capture-sizes 1 2 4 -tp 1 --block-size 16"
     )
-    unused += " --enable-chunked-prefill --no-enable-prefix-caching --disable-uvicorn-access-log"
+    unused += " --enable-chunked-prefill --kv-offloading-backend native --disable-uvicorn-access-log"
     unused += " --disable-log-requests --compilation-config.mode 3 --mm-encoder-tp-mode data"
     flags = "--server-port=0 --max_model_len 300 --served-model-name a_b c --api-key=k=1 --kv_cache_dtype fp8"
+    flags += " --no-enable_prefix_caching"
     with start(
         [build_dir / "kaon", "serve", *f"{unused} {flags}".split(), "--model", trained, *SMALL]
     ) as server:
@@ -110,6 +110,7 @@ def test_a_launch_script_carries_over(build_dir, trained):
         assert server.get("/v1/models").status_code == 401
         listed = [(model.id, model.max_model_len) for model in server.client("k=1").models.list()]
         assert listed == [("a_b", 300), ("c", 300)]
+        assert "prefix cache: off" in server.log
         logged = re.findall(r"(\S+) is accepted but unused", server.log)
         assert logged == [word for word in unused.split() if word.startswith("-")]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from caching import OFF
 from compare_logprobs import complete, complete_together, random_prompts
 from make_checkpoint import write_tokenizer
 from serving import PATIENCE_SECONDS, serve
@@ -108,7 +109,7 @@ def test_bench_step_times_each_case_by_kernel(kaon, hybrid):
         (("--prefill", "0"), "token counts, not '0'"),
         (("--decode", "1x1020"), "--max-model-len is 1024"),
         (("--decode", "65x8"), "--max-num-seqs is 64"),
-        (("--decode", "4x900", "--kv-cache-tokens", 1024, "--max-num-seqs", 4), "do not fit the cache"),
+        (("--decode", "4x900", "--kv-cache-tokens", 1024, "--max-num-seqs", 4, *OFF), "do not fit the cache"),
     ],
 )
 def test_bench_step_refuses_what_it_cannot_run(kaon, weightless, flags, cause):
@@ -181,7 +182,10 @@ def test_a_context_of_two_tokens(build_dir, hybrid, roomy):
             ("--kv-cache-tokens", 1 << 30),
             r"1073741824 tokens need 4096\.00 GiB and the state of 64 sequences",
         ),
-        (("--kv-cache-tokens", 64, "--max-model-len", 1000), r"1000 tokens needs a cache of 0\.005 GiB"),
+        (
+            ("--kv-cache-tokens", 64, "--max-model-len", 1000, *OFF),
+            r"1000 tokens needs a cache of 0\.005 GiB",
+        ),
     ],
 )
 def test_too_little_memory_stops_the_start_with_the_sizes(kaon, weightless, flags, cause):

@@ -403,4 +403,4 @@ def test_the_device_check_finds_a_wrong_head_and_goes_on(
     (tmp_path / "tokenizer_config.json").unlink()
     assert check_cpu(monkeypatch, build_dir, tmp_path, "--short", "--prefix", "env -u UNSET") == 1
     report = capsys.readouterr().out
-    assert "FAIL head's logits: rms error" in report and "4 of 5 checks passed" in report
+    assert "FAIL head's logits: rms error" in report and "6 of 7 checks passed" in report
