@@ -55,8 +55,8 @@ static const struct {
     {"grammar", NAN},
     {"guided_choice", NAN},
     {"guided_grammar", NAN},
-    {"guided_json", NAN},
     {"guided_regex", NAN},
+    {"guided_whitespace_pattern", NAN},
     {"json_schema", NAN},
     {"length_penalty", 1},
     {"logits_processors", NAN},
@@ -69,9 +69,7 @@ static const struct {
     {"return_token_strs", NAN},
     {"stop_regex", NAN},
     {"structural_tag", NAN},
-    {"structured_outputs", NAN},
     {"suffix", NAN},
-    {"thinking_token_budget", -1},
     {"top_a", 0},
     {"truncate_prompt_tokens", NAN},
     {"typical_p", 1},
@@ -86,23 +84,13 @@ static bool asks_for_something(const json_t *value, double off) {
            json_is_object(value);
 }
 
-static bool check_response_format(const json_t *format, kaon_error *err) {
-    const char *type = "text";
-    if (!check_type(format, "response_format", JSON_OBJECT, err))
-        return false;
-    if (!json_get_string(format, "type", &type, err))
-        return blame_field("response_format", err);
-    return strcmp(type, "text") == 0 ||
-           refuse_field(err, "response_format", "response_format of type \"%.60s\" is not supported", type);
-}
-
 bool check_unsupported(const json_t *body, kaon_error *err) {
     for (int i = 0; i < COUNT_OF(unsupported); i++) {
         const char *field = unsupported[i].field;
         if (asks_for_something(json_member(body, field), unsupported[i].off))
             return refuse_field(err, field, "%s is not supported", field);
     }
-    return check_response_format(json_member(body, "response_format"), err);
+    return true;
 }
 
 bool read_token_ids(const service *s, token_list *out, const json_t *array, const char *field,

@@ -25,8 +25,9 @@ bool encode_prompt(const service *s, token_list *out, const char *text, size_t l
                    kaon_error *err);
 /* Tokenises a JSON string as the body's "add_special_tokens" asks. */
 bool read_text_prompt(const call *c, token_list *out, const json_t *text, kaon_error *err);
-/* Renders "messages" with "tools" and the template's variables, and tokenises the result. */
-bool read_chat_prompt(const call *c, token_list *out, kaon_error *err);
+/* Leaves *schema, which starts as NULL, alone unless the body demands JSON. Then *field is the member that
+ * does. The caller frees the schema, after a failure too. */
+bool read_answer_schema(const json_t *body, json_t **schema, const char **field, kaon_error *err);
 /* These two are parts of read_generation_settings, for protocols that read the rest themselves. */
 bool read_cache_salt(const json_t *body, kaon_request *settings, kaon_error *err);
 bool read_stop_strings(const json_t *stop, kaon_request *settings, kaon_error *err);

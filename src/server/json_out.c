@@ -19,8 +19,7 @@ static int unicode_line_break(const unsigned char *at, size_t left) {
     return 0;
 }
 
-void put_json_string(buffer *out, const char *text, size_t len) {
-    buffer_putc(out, '"');
+void put_json_characters(buffer *out, const char *text, size_t len) {
     for (size_t i = 0; i < len; i++) {
         const unsigned char *at = (const unsigned char *)text + i;
         int line_break = unicode_line_break(at, len - i);
@@ -37,6 +36,11 @@ void put_json_string(buffer *out, const char *text, size_t len) {
             buffer_putc(out, text[i]);
         }
     }
+}
+
+void put_json_string(buffer *out, const char *text, size_t len) {
+    buffer_putc(out, '"');
+    put_json_characters(out, text, len);
     buffer_putc(out, '"');
 }
 

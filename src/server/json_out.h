@@ -6,6 +6,8 @@ bool is_utf8(const char *text, size_t len);
 
 /* The text must be valid UTF-8. */
 void put_json_string(buffer *out, const char *text, size_t len);
+/* The same without the quotes. */
+void put_json_characters(buffer *out, const char *text, size_t len);
 /* NULL gives null. */
 void put_json_text(buffer *out, const char *text);
 /* Reads back as the same float. JSON has no infinity, so an impossible token gets -9999, as from OpenAI. */

@@ -66,12 +66,20 @@ static void put_prompt_ids(const openai_reply *r, buffer *out, const openai_choi
     put_json_ids(out, choice->prompt->ids, choice->prompt->n);
 }
 
+/* A client must not run a call that was cut off, whatever cut it. */
+static const char *finish_reason(const openai_choice *choice) {
+    if (choice->finish == KAON_RUNNING)
+        return NULL;
+    if (choice->finish == KAON_FINISH_LENGTH || choice->n_complete_calls < choice->n_calls)
+        return "length";
+    return choice->n_calls ? "tool_calls" : "stop";
+}
+
 static void put_choice(const openai_reply *r, buffer *out, const openai_choice *choice) {
-    static const char *const reasons[] = {[KAON_FINISH_STOP] = "stop", [KAON_FINISH_LENGTH] = "length"};
     buffer_printf(out, "{\"index\":%d,", (int)(choice - r->choices));
     r->form->write_content(r, out, choice);
     buffer_puts(out, ",\"finish_reason\":");
-    put_json_text(out, reasons[choice->finish]);
+    put_json_text(out, finish_reason(choice));
     if (choice->stop_string) {
         buffer_puts(out, ",\"stop_reason\":");
         put_json_text(out, choice->stop_string);
@@ -128,11 +136,10 @@ static void mark_sent(openai_choice *choice) {
         buffer_truncate(&choice->lists[i], 0);
 }
 
-static void collect(const openai_reply *r, openai_choice *choice, const kaon_event *event) {
-    if (r->request->settings.top_logprobs >= 0)
-        r->form->collect(r, choice, event);
+static void collect(const openai_reply *r, openai_choice *choice, const engine_event *whole) {
+    const kaon_event *event = &whole->base;
+    r->form->collect(r, choice, whole);
     choice->has_events = true;
-    buffer_append(&choice->text, event->text, event->text_len);
     for (int32_t i = 0; r->return_token_ids && i < event->n_tokens; i++) {
         put_json_comma(&choice->token_ids);
         buffer_printf(&choice->token_ids, "%d", event->tokens[i].token);
@@ -148,7 +155,7 @@ static bool add_event(reply_writer *w, buffer *out, int32_t index, const engine_
     openai_reply *r = (openai_reply *)w;
     openai_choice *choice = &r->choices[index];
     r->held_bytes -= bytes_held_by(choice);
-    collect(r, choice, event);
+    collect(r, choice, whole);
     /* Tokens without text get a chunk too, since benchmarks time chunks. */
     if (r->request->stream && (event->n_tokens || event->text_len || event->finish != KAON_RUNNING)) {
         put_chunk(r, out, choice, r->continuous_usage ? &usage : NULL);

@@ -11,9 +11,10 @@ typedef struct {
     const token_list *prompt;
     buffer text;
     buffer token_ids;           /* the items of a JSON array */
-    buffer lists[CHOICE_LISTS]; /* likewise, for the form's log-probabilities */
+    buffer lists[CHOICE_LISTS]; /* the form's own: log-probabilities, reasoning, calls */
     int64_t n_characters;       /* before the next token, for forms that give offsets */
-    bool has_events, has_chunks;
+    int32_t n_calls, n_complete_calls;
+    bool has_events, has_chunks, has_reasoned;
     kaon_finish finish;
     char *stop_string;
 } openai_choice;
@@ -24,8 +25,8 @@ typedef struct openai_reply openai_reply;
 typedef struct {
     const char *id_prefix, *object, *chunk_object;
     bool prompt_ids_in_choice; /* else beside the choices */
-    /* Adds to the choice's lists. It comes before the event's text and token ids are added. */
-    void (*collect)(const openai_reply *r, openai_choice *choice, const kaon_event *event);
+    /* Adds to the choice's text and lists. */
+    void (*collect)(const openai_reply *r, openai_choice *choice, const engine_event *event);
     /* Writes the members that hold the text and the log-probabilities. */
     void (*write_content)(const openai_reply *r, buffer *out, const openai_choice *choice);
 } openai_form;
@@ -35,7 +36,7 @@ struct openai_reply {
     const openai_form *form;
     const generation_request *request;
     const tokenizer *tokenizer;
-    bool include_usage, continuous_usage, return_token_ids, tokens_as_ids;
+    bool include_usage, continuous_usage, return_token_ids, tokens_as_ids, hides_reasoning;
     buffer opening; /* of the body, or of every chunk */
     openai_choice *choices;
     int32_t n_choices;

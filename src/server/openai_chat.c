@@ -1,12 +1,12 @@
 /* POST /v1/chat/completions */
-#include "base/memory.h"
 #include "server/fields.h"
 #include "server/json_out.h"
 #include "server/openai.h"
+#include "server/openai_conversation.h"
+#include "server/replies.h"
 
-#include <string.h>
-
-enum { LOGPROBS_CONTENT };
+/* A choice's lists. The last item of TOOL_CALLS is left open inside its arguments' string. */
+enum { LOGPROBS_CONTENT, REASONING, TOOL_CALLS };
 
 /* Leaves the object open. */
 static void put_logprob(const openai_reply *r, buffer *out, int32_t token, float logprob) {
@@ -38,13 +38,97 @@ static void collect_logprobs(const openai_reply *r, openai_choice *choice, const
     }
 }
 
+static void begin_call_item(const openai_reply *r, openai_choice *choice) {
+    buffer *out = &choice->lists[TOOL_CALLS];
+    buffer_puts(out, out->len ? "\"}},{" : "{");
+    if (r->request->stream)
+        buffer_printf(out, "\"index\":%d,", choice->n_calls - 1);
+}
+
+/* Clients concatenate every string of a call's deltas, so the id and the name come only once. */
+static void begin_call(const openai_reply *r, openai_choice *choice, const char *name, size_t len) {
+    buffer *out = &choice->lists[TOOL_CALLS];
+    choice->n_calls++;
+    begin_call_item(r, choice);
+    buffer_printf(out,
+                  "\"id\":\"%s\",\"type\":\"function\",\"function\":{\"name\":", unique_id_new("call_").text);
+    put_json_string(out, name, len);
+    buffer_puts(out, ",\"arguments\":\"");
+}
+
+static void add_arguments(const openai_reply *r, openai_choice *choice, const char *text, size_t len) {
+    buffer *out = &choice->lists[TOOL_CALLS];
+    if (!out->len) {
+        begin_call_item(r, choice);
+        buffer_puts(out, "\"function\":{\"arguments\":\"");
+    }
+    put_json_characters(out, text, len);
+}
+
+static void collect_part(const openai_reply *r, openai_choice *choice, part_kind kind, const char *bytes,
+                         size_t len) {
+    switch (kind) {
+    case PART_REASONING:
+        choice->has_reasoned = true;
+        if (!r->hides_reasoning)
+            buffer_append(&choice->lists[REASONING], bytes, len);
+        break;
+    case PART_TEXT:
+        buffer_append(&choice->text, bytes, len);
+        break;
+    case PART_CALL:
+        begin_call(r, choice, bytes, len);
+        break;
+    case PART_ARGUMENTS:
+        add_arguments(r, choice, bytes, len);
+        break;
+    case PART_CALL_END:
+        choice->n_complete_calls++;
+        break;
+    }
+}
+
+static void collect(const openai_reply *r, openai_choice *choice, const engine_event *event) {
+    if (r->request->settings.top_logprobs >= 0)
+        collect_logprobs(r, choice, &event->base);
+    for (int32_t i = 0; i < event->n_parts; i++) {
+        const reply_part *part = &event->parts[i];
+        collect_part(r, choice, part->kind, part->len ? event->base.text + part->at : "", part->len);
+    }
+}
+
+/* Clients differ in which name they read. */
+static void put_reasoning(buffer *out, const buffer *reasoning) {
+    buffer_puts(out, "\"reasoning_content\":");
+    put_json_string(out, reasoning->data, reasoning->len);
+    buffer_puts(out, ",\"reasoning\":");
+    put_json_string(out, reasoning->data, reasoning->len);
+    buffer_putc(out, ',');
+}
+
+static void put_calls(buffer *out, const buffer *calls) {
+    buffer_puts(out, "\"tool_calls\":[");
+    buffer_append(out, calls->data, calls->len);
+    buffer_puts(out, "\"}}],");
+}
+
 static void write_message(const openai_reply *r, buffer *out, const openai_choice *choice) {
+    const buffer *reasoning = &choice->lists[REASONING], *calls = &choice->lists[TOOL_CALLS];
     buffer_puts(out, r->request->stream ? "\"delta\":{" : "\"message\":{");
     /* The role goes with the first token, since benchmarks take the first chunk for it. */
     if (!choice->has_chunks)
         buffer_puts(out, "\"role\":\"assistant\",");
+    if (reasoning->len)
+        put_reasoning(out, reasoning);
+    if (calls->len)
+        put_calls(out, calls);
     buffer_puts(out, "\"content\":");
-    put_json_string(out, choice->text.data, choice->text.len);
+    /* Some clients take even empty content for the end of the reasoning or of a call. */
+    bool is_elsewhere = choice->n_calls || (r->request->stream && choice->has_reasoned);
+    if (is_elsewhere && !choice->text.len)
+        buffer_puts(out, "null");
+    else
+        put_json_string(out, choice->text.data, choice->text.len);
     if (r->request->settings.top_logprobs < 0) {
         buffer_puts(out, "},\"logprobs\":null");
         return;
@@ -58,7 +142,7 @@ static const openai_form chat_form = {
     .id_prefix = "chatcmpl-",
     .object = "chat.completion",
     .chunk_object = "chat.completion.chunk",
-    .collect = collect_logprobs,
+    .collect = collect,
     .write_content = write_message,
 };
 
@@ -78,15 +162,19 @@ static bool check_no_echo(const json_t *body, kaon_error *err) {
            (!echo || refuse_field(err, "echo", "echo is supported only by /v1/completions"));
 }
 
+static bool converse(call *c, kaon_error *err) {
+    openai_conversation asked;
+    bool ok =
+        openai_read_conversation(&asked, c->body, err) && conversation_prepare(c, &asked.conversation, err);
+    conversation_free(&asked.conversation);
+    openai_reply *reply = ok ? openai_reply_open(c, &chat_form, err) : NULL;
+    if (reply)
+        reply->hides_reasoning = asked.hides_reasoning;
+    return reply;
+}
+
 bool handle_chat_completions(call *c, kaon_error *err) {
-    generation_request *g = &c->generation;
-    g->prompts = xcalloc(1, sizeof *g->prompts);
-    g->n_prompts = 1;
-    if (check_model(c, err) && check_unsupported(c->body, err) && check_no_echo(c->body, err) &&
-        read_generation_settings(c, -1, err) && read_logprobs(c->body, &g->settings, err) &&
-        read_chat_prompt(c, g->prompts, err) && openai_reply_open(c, &chat_form, err))
-        return true;
-    if (strcmp(err->field, "prompt") == 0)
-        error_set(err, err->status, "messages", "%s", err->message);
-    return false;
+    return check_model(c, err) && check_unsupported(c->body, err) && check_no_echo(c->body, err) &&
+           read_generation_settings(c, -1, err) && read_logprobs(c->body, &c->generation.settings, err) &&
+           converse(c, err);
 }

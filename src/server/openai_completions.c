@@ -1,6 +1,7 @@
 /* POST /v1/completions */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "server/demands.h"
 #include "server/fields.h"
 #include "server/json_out.h"
 #include "server/openai.h"
@@ -83,6 +84,12 @@ static void collect_logprobs(const openai_reply *r, openai_choice *choice, const
     }
 }
 
+static void collect(const openai_reply *r, openai_choice *choice, const engine_event *event) {
+    if (r->request->settings.top_logprobs >= 0)
+        collect_logprobs(r, choice, &event->base);
+    buffer_append(&choice->text, event->base.text, event->base.text_len);
+}
+
 static void write_text(const openai_reply *r, buffer *out, const openai_choice *choice) {
     static const char *const keys[] = {"tokens", "token_logprobs", "top_logprobs", "text_offset"};
     buffer_puts(out, "\"text\":");
@@ -104,7 +111,7 @@ static const openai_form completion_form = {
     .object = "text_completion",
     .chunk_object = "text_completion",
     .prompt_ids_in_choice = true,
-    .collect = collect_logprobs,
+    .collect = collect,
     .write_content = write_text,
 };
 
@@ -157,6 +164,22 @@ static bool echo_prompts(const call *c, openai_reply *r, kaon_error *err) {
     return true;
 }
 
+/* The text is not split here, so a schema holds from the first token and nothing counts as reasoning. */
+static bool read_demands(call *c, kaon_error *err) {
+    int32_t budget = -1;
+    if (!json_get_int(c->body, "thinking_token_budget", -1, INT32_MAX, &budget, err))
+        return false;
+    if (budget >= 0)
+        return refuse_field(err, "thinking_token_budget", "thinking_token_budget needs a chat route");
+    json_t *schema = NULL;
+    const char *field = NULL;
+    bool ok = read_answer_schema(c->body, &schema, &field, err) &&
+              (!schema || enforce_demands(c, &(reply_demands){.reasoning_budget = -1, .schema = schema},
+                                          field, NULL, err));
+    json_decref(schema);
+    return ok;
+}
+
 bool handle_completions(call *c, kaon_error *err) {
     kaon_request *settings = &c->generation.settings;
     bool echo = false;
@@ -164,7 +187,7 @@ bool handle_completions(call *c, kaon_error *err) {
         !read_generation_settings(c, DEFAULT_MAX_TOKENS, err) ||
         !json_get_bool(c->body, "echo", &echo, err) ||
         !json_get_int(c->body, "logprobs", 0, KAON_MAX_TOP_LOGPROBS, &settings->top_logprobs, err) ||
-        !read_prompts(c, err))
+        !read_prompts(c, err) || !read_demands(c, err))
         return false;
     settings->score_prompt = echo && settings->top_logprobs >= 0;
     openai_reply *reply = openai_reply_open(c, &completion_form, err);

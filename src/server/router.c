@@ -38,6 +38,7 @@ static const route routes[] = {
     {"/v1/messages/count_tokens", handle_count_tokens, .is_post = true, .write_error = anthropic_write_error},
     {"/tokenize", handle_tokenize, .is_post = true},
     {"/detokenize", handle_detokenize, .is_post = true},
+    {"/tokenizer_info", handle_tokenizer_info, .is_post = false},
     {"/v1/models", handle_models, .is_post = false},
     {"/metrics", handle_metrics, .is_post = false},
     {"/server_info", handle_server_info, .is_post = false},

@@ -25,7 +25,8 @@ typedef struct {
  * The caller frees what the call holds, after a failure too. */
 typedef bool handler(call *c, kaon_error *err);
 
-handler handle_chat_completions, handle_completions, handle_tokenize, handle_detokenize;
+handler handle_chat_completions, handle_completions, handle_tokenize, handle_detokenize,
+    handle_tokenizer_info;
 handler handle_models, handle_health, handle_metrics, handle_server_info, handle_mtp_stats;
 handler handle_cache_stats;
 

@@ -1,6 +1,15 @@
-/* POST /tokenize and /detokenize, in vLLM's form. */
+/* POST /tokenize and /detokenize and GET /tokenizer_info, in vLLM's form. */
 #include "server/fields.h"
 #include "server/json_out.h"
+#include "server/openai_conversation.h"
+
+static bool read_chat_prompt(const call *c, token_list *out, kaon_error *err) {
+    openai_conversation asked;
+    bool ok = openai_read_conversation(&asked, c->body, err) &&
+              conversation_tokenize(c->service, out, &asked.conversation, err);
+    conversation_free(&asked.conversation);
+    return ok;
+}
 
 static bool read_either_prompt(const call *c, token_list *out, kaon_error *err) {
     if (json_member(c->body, "messages"))
@@ -39,4 +48,30 @@ bool handle_detokenize(call *c, kaon_error *err) {
     }
     token_list_free(&tokens);
     return ok;
+}
+
+/* For a tokenizer whose files do not name one. */
+static json_t *first_eos_token(const engine_text *text) {
+    if (!text->eos_tokens.n)
+        return json_null();
+    buffer name = {0};
+    tokenizer_decode(text->tokenizer, &name, text->eos_tokens.ids, 1, false);
+    json_t *value = json_stringn(name.len ? name.data : "", name.len);
+    buffer_free(&name);
+    return value;
+}
+
+bool handle_tokenizer_info(call *c, kaon_error *err) {
+    (void)err;
+    const engine_text *text = engine_get_text(c->service->engine);
+    const char *source = chat_template_source(text->chat);
+    json_t *info = json_pack("{so so? si}", "eos_token", first_eos_token(text), "chat_template",
+                             *source ? json_string(source) : NULL, "model_max_length",
+                             engine_max_length(c->service->engine));
+    json_object_update(info, (json_t *)chat_special_tokens(text->chat));
+    char *dumped = json_dumps(info, JSON_COMPACT);
+    buffer_puts(&c->reply, dumped);
+    free(dumped);
+    json_decref(info);
+    return true;
 }
