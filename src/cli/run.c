@@ -2,6 +2,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "engine/engine.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -32,7 +33,8 @@ static const run_settings unset = {.max_tokens = -1,
 static const option rows[] = {
     {"PROMPT", "PROMPT", OPTION_TEXT, FIELD(prompt),
      .help = "The user's message. Without it, each line of standard input is a turn of one chat: /clear "
-             "forgets the history, Ctrl-C ends an answer and Ctrl-D the chat."},
+             "forgets the history, Ctrl-C ends an answer and Ctrl-D the chat. The model's reasoning goes to "
+             "standard error."},
     {"--system", "TEXT", OPTION_TEXT, FIELD(system), .help = "A system message."},
     {"--max-tokens", "N", OPTION_INT, FIELD(max_tokens), .min = 1, .max = INT32_MAX,
      .help = "The longest answer. Default: the rest of the context, up to the model's max_new_tokens."},
@@ -54,10 +56,19 @@ static const option rows[] = {
     {"--stop", "TEXT...", OPTION_TEXTS, FIELD(stops), .help = "End the answer before any of these."},
 };
 
+typedef struct {
+    buffer reasoning, text;
+} utterance;
+
+static void utterance_free(utterance *u) {
+    buffer_free(&u->reasoning);
+    buffer_free(&u->text);
+}
+
 /* Filled by the engine's thread, which must not wait for the terminal. */
 typedef struct {
     pthread_mutex_t lock;
-    buffer text;
+    utterance unread;
     kaon_finish finish;
     kaon_error error;
 } answer;
@@ -75,7 +86,12 @@ static void on_interrupt(int signal_number) {
 static void on_event(void *user, const kaon_event *event) {
     answer *a = user;
     pthread_mutex_lock(&a->lock);
-    buffer_append(&a->text, event->text, event->text_len);
+    const engine_event *whole = (const engine_event *)event;
+    for (int32_t i = 0; i < whole->n_parts; i++) {
+        const reply_part *part = &whole->parts[i];
+        buffer_append(part->kind == PART_REASONING ? &a->unread.reasoning : &a->unread.text,
+                      event->text + part->at, part->len);
+    }
     a->finish = event->finish;
     if (event->finish == KAON_FINISH_ERROR)
         a->error = *event->error;
@@ -84,17 +100,27 @@ static void on_event(void *user, const kaon_event *event) {
 }
 
 /* A model's text must not drive the terminal. */
-static void show(const char *text, size_t len) {
-    bool terminal = isatty(STDOUT_FILENO);
-    for (size_t i = 0; i < len; i++) {
-        unsigned char c = (unsigned char)text[i];
+static void show(FILE *stream, const buffer *text) {
+    bool terminal = isatty(fileno(stream));
+    for (size_t i = 0; i < text->len; i++) {
+        unsigned char c = (unsigned char)text->data[i];
         if (!terminal || c >= ' ' || c == '\n' || c == '\t')
-            putchar(c);
+            fputc(c, stream);
     }
-    fflush(stdout);
+    fflush(stream);
 }
 
-static void follow(kaon_engine *engine, uint64_t id, answer *a, buffer *reply) {
+/* Only the answer goes to standard output, so that a pipe gets nothing else. */
+static void show_and_keep(utterance *reply, const utterance *more, bool is_last) {
+    show(stderr, &more->reasoning);
+    buffer_append(&reply->reasoning, more->reasoning.data, more->reasoning.len);
+    if (reply->reasoning.len && !reply->text.len && (more->text.len || is_last))
+        fputs("\n\n", stderr);
+    show(stdout, &more->text);
+    buffer_append(&reply->text, more->text.data, more->text.len);
+}
+
+static void follow(kaon_engine *engine, uint64_t id, answer *a, utterance *reply) {
     interrupted = 0;
     /* An answer to a pipe is all there is to do, so there Ctrl-C keeps its usual meaning. */
     sighandler_t usual = isatty(STDIN_FILENO) ? signal(SIGINT, on_interrupt) : SIG_ERR;
@@ -102,15 +128,16 @@ static void follow(kaon_engine *engine, uint64_t id, answer *a, buffer *reply) {
         sem_wait(&news);
         if (interrupted)
             kaon_cancel(engine, id);
-        size_t shown = reply->len;
         pthread_mutex_lock(&a->lock);
-        buffer_append(reply, a->text.data, a->text.len);
-        buffer_truncate(&a->text, 0);
+        utterance more = a->unread;
+        a->unread = (utterance){0};
         running = a->finish == KAON_RUNNING;
         pthread_mutex_unlock(&a->lock);
-        show(reply->data + shown, reply->len - shown);
+        show_and_keep(reply, &more, !running);
+        utterance_free(&more);
     }
-    show("\n", 1);
+    putchar('\n');
+    fflush(stdout);
     if (usual != SIG_ERR)
         signal(SIGINT, usual);
 }
@@ -137,25 +164,38 @@ static kaon_request make_request(const kaon_engine *engine, const run_settings *
     return r;
 }
 
-static bool generate(kaon_engine *engine, const run_settings *s, json_t *messages, buffer *reply,
+static bool render(const kaon_engine *engine, token_list *prompt, reply_format *format,
+                   const json_t *messages, kaon_error *err) {
+    const engine_text *model = engine_get_text(engine);
+    chat_input input = {
+        .messages = messages, .add_generation_prompt = true, .context = engine_max_length(engine)};
+    buffer text = {0};
+    bool ok = chat_render_prompt(model->chat, prompt, &text, &input, err);
+    if (ok)
+        *format = reply_format_for(model->syntax, text.data, text.len, NULL);
+    buffer_free(&text);
+    return ok;
+}
+
+static bool generate(kaon_engine *engine, const run_settings *s, const json_t *messages, utterance *reply,
                      kaon_error *err) {
-    json_t *chat = json_pack("{sO}", "messages", messages);
-    char *chat_json = json_dumps(chat, JSON_COMPACT);
+    token_list prompt = {0};
+    reply_format format;
+    bool rendered = render(engine, &prompt, &format, messages, err);
     kaon_request request = make_request(engine, s);
-    int32_t *prompt = kaon_tokenize_chat(engine, chat_json, &request.n_prompt, err);
-    request.prompt = prompt;
+    request.prompt = prompt.ids;
+    request.n_prompt = prompt.n;
     answer a = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    uint64_t id = prompt ? kaon_submit(engine, &request, on_event, &a, err) : 0;
+    uint64_t id =
+        rendered ? engine_submit(engine, &request, (request_extras){.format = &format}, on_event, &a, err)
+                 : 0;
     if (id)
         follow(engine, id, &a, reply);
     if (a.finish == KAON_FINISH_ERROR)
         *err = a.error;
     if (a.finish == KAON_FINISH_LENGTH)
         log_warning("the answer was cut at the length limit");
-    buffer_free(&a.text);
-    free(prompt);
-    free(chat_json);
-    json_decref(chat);
+    token_list_free(&prompt);
     return id && a.finish != KAON_FINISH_ERROR;
 }
 
@@ -165,18 +205,12 @@ static bool add_message(json_t *messages, const char *role, const char *text, si
            refuse(err, "the %s message is not valid UTF-8", role);
 }
 
-/* Templates expect the reasoning of an earlier turn in a field of its own. */
-static void add_reply(json_t *messages, const buffer *reply) {
-    static const char open[] = "<think>", close[] = "</think>";
-    const char *text = reply->data, *end = text + reply->len, *thought_end = strstr(text, close);
-    json_t *message = json_pack("{ss}", "role", "assistant");
-    if (thought_end) {
-        text += strncmp(text, open, strlen(open)) == 0 ? strlen(open) : 0;
-        json_object_set_new(message, "reasoning_content", json_stringn(text, thought_end - text));
-        text = thought_end + strlen(close);
-        text += strspn(text, "\n");
-    }
-    json_object_set_new(message, "content", json_stringn(text, end - text));
+static void add_reply(json_t *messages, const utterance *reply) {
+    json_t *message =
+        json_pack("{ss ss%}", "role", "assistant", "content", reply->text.data, reply->text.len);
+    if (reply->reasoning.len)
+        json_object_set_new(message, "reasoning_content",
+                            json_stringn(reply->reasoning.data, reply->reasoning.len));
     json_array_append_new(messages, message);
 }
 
@@ -185,14 +219,14 @@ static bool take_turn(kaon_engine *engine, const run_settings *s, json_t *messag
                       size_t len, kaon_error *err) {
     if (!add_message(messages, "user", text, len, err))
         return false;
-    buffer reply = {0};
-    buffer_puts(&reply, "");
+    utterance reply = {0};
+    buffer_puts(&reply.text, "");
     bool ok = generate(engine, s, messages, &reply, err);
     if (ok)
         add_reply(messages, &reply);
     else
         json_array_remove(messages, json_array_size(messages) - 1);
-    buffer_free(&reply);
+    utterance_free(&reply);
     return ok;
 }
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 import serving
+from chatting import join_stream
+from scripted import reply_text
 
 FLAGS = [
     "--device",
@@ -44,8 +46,9 @@ def test_trained_model_gives_the_reference_chats(trained, trained_folder):
         chunks = list(trained.chat.completions.create(**request, stream=True))
         assert chunks[0].prompt_token_ids == case["prompt_ids"]
         assert sum((chunk.choices[0].token_ids for chunk in chunks), []) == case["output_ids"]
-        text = "".join(chunk.choices[0].delta.content for chunk in chunks)
-        assert text == case["text"].removesuffix("<|im_end|>")
+        reply = join_stream(chunks)
+        written = reply_text(reply.reasoning, reply.content or "", reply.parsed_calls)
+        assert written == case["text"].removesuffix("<|im_end|>")
 
 
 def test_seeded_choices_differ_and_repeat(trained):

@@ -251,6 +251,10 @@ PLAIN = TURN + "<|end|><|turn|>assistant\n"
             {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}},
             "thinking: True\n" + PLAIN,
         ),
+        ({"thinking": {"type": "disabled"}}, "thinking: False\n" + PLAIN),
+        ({"chat_template_kwargs": {"thinking": False}}, "thinking: False\n" + PLAIN),
+        ({"reasoning": {"enabled": True, "effort": "low"}}, "thinking: True\neffort: low\n" + PLAIN),
+        ({"reasoning": {"effort": "none"}}, "thinking: False\n" + PLAIN),
         ({"add_special_tokens": True}, "<|begin|>" + PLAIN),
         ({"add_generation_prompt": False}, TURN + "<|end|>"),
         ({"continue_final_message": True}, TURN),
@@ -260,6 +264,14 @@ def test_prompt_options(server, options, prompt):
     reply = server.ask(CHAT, messages=say("x"), return_token_ids=True, **options)
     assert reply["prompt_token_ids"] == ids_of(prompt)
     assert server.ask("/tokenize", messages=say("x"), **options)["tokens"] == ids_of(prompt)
+
+
+def test_tokenizer_info(server):
+    assert server.get("/tokenizer_info").json() == {
+        "eos_token": "<|end|>",
+        "chat_template": scripted.TEMPLATE,
+        "model_max_length": 4096,
+    }
 
 
 def test_tokenize_and_back(server):

@@ -34,10 +34,12 @@ BAD_FOR_BOTH = {
     "stream": ["yes"],
     "stream_options": [True, {"include_usage": 1}],
     "ignore_eos": [1],
-    "response_format": ["json", {"type": "json_object"}, {"type": "json_schema", "json_schema": {}}],
-    "guided_json": [{"type": "object"}, {}],
+    "response_format": ["json", {"type": "yaml"}, {"type": "json_schema", "json_schema": {}}],
+    "guided_json": [5, "{", "[]"],
+    "cache_salt": [5, "x" * 1025],
+    "thinking_token_budget": [-2, "5"],
     "guided_regex": ["a+"],
-    "structured_outputs": [{"choice": ["a"]}],
+    "structured_outputs": [{"choice": ["a"]}, {"json": 5}, "x"],
     "chat_template": ["{{ 1 }}"],
     "use_beam_search": [True],
     "truncate_prompt_tokens": [5],
@@ -52,7 +54,8 @@ BAD = {
     | {
         "messages": [None, [], "hi", [5], [{"role": "cat"}], [{"role": "user", "content": [IMAGE]}]],
         "tools": [{}, [5]],
-        "tool_choice": ["required", TOOLS[0]],
+        "tool_choice": ["required", TOOLS[0], "any", 5, {"type": "function"}, {"type": "custom", "name": "f"}],
+        "parallel_tool_calls": ["no"],
         "functions": [[{"name": "f"}]],
         "logprobs": [1],
         "top_logprobs": [21, 1],
@@ -60,7 +63,8 @@ BAD = {
         "chat_template_kwargs": ["x"],
         "enable_thinking": ["no"],
         "reasoning_effort": [1],
-        "thinking": [True, {"type": "maybe"}, {"type": "enabled", "budget_tokens": 5}],
+        "thinking": [True, {"type": "maybe"}, {"type": "enabled", "budget_tokens": "5"}],
+        "reasoning": ["low", {"effort": 1}, {"max_tokens": -5}, {"exclude": 1}],
     },
     COMPLETIONS: BAD_FOR_BOTH
     | {
@@ -98,7 +102,10 @@ def test_bad_field_is_named(server, path, field):
 def test_contradictions(server):
     for field, options in {
         "continue_final_message": {"continue_final_message": True, "add_generation_prompt": True},
-        "parallel_tool_calls": {"parallel_tool_calls": False, "tools": TOOLS},
+        "tool_choice": {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": TOOLS},
+        "guided_json": {"response_format": {"type": "json_object"}, "guided_json": {}},
+        "ignore_eos": {"response_format": {"type": "json_object"}, "ignore_eos": True},
+        "min_tokens": {"tool_choice": "required", "tools": TOOLS, "min_tokens": 5},
     }.items():
         assert error_of(server.post(CHAT, VALID[CHAT] | options), 400)["param"] == field
 
@@ -180,7 +187,7 @@ def test_unknown_model_route_and_method(server):
 
 def test_key_guards_every_route_but_health(build_dir):
     with scripted.serve(build_dir, api_keys=["first", "second"]) as server:
-        gets = ["/v1/models", "/metrics", "/server_info", "/debug/mtp_stats"]
+        gets = ["/v1/models", "/metrics", "/server_info", "/tokenizer_info", "/debug/mtp_stats"]
         unknown = ["/v1/messages", "//v1/models", "/health/../metrics", "/%6detrics", "/health/", "/"]
         for path in [*VALID, *gets, *unknown]:
             for method in ["GET", "POST", "OPTIONS"]:

@@ -1,0 +1,51 @@
+"""Long prompts and requests that barely fit. test_server_connections.py has hang-ups, queues and failures."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import requests
+import scripted
+import serving
+from scripted import CHAT, COMPLETIONS, connect, raw_post, read_until, say
+from serving import PATIENCE_SECONDS, wait_until
+
+
+def test_a_long_prefill_does_not_block_everyone(build_dir):
+    """The long prompt takes some 2,000 steps, and the flowing stream counts them."""
+    flowing_request = {"messages": say("x"), "stream": True, "ignore_eos": True}
+    with (
+        scripted.serve(build_dir, max_model_len=1 << 20, max_num_seqs=4, step_microseconds=3000) as server,
+        connect(server, raw_post(CHAT, flowing_request)) as flowing,
+        connect(server, raw_post(COMPLETIONS, {"prompt": [1] * 1000000, "max_tokens": 1})),
+    ):
+        wait_until(lambda: server.metrics()["num_requests_running"] == 2, "the long prompt to start")
+        before = server.metrics()["generation_tokens_total"]
+        assert server.ask(CHAT, messages=say("Hi"))["choices"][0]["message"]["content"] == "Hi"
+        read_until(flowing, b"data:", count=int(before) + 20)
+        assert server.metrics()["num_requests_running"] == 2, "the long prompt is not done yet"
+
+
+def test_a_request_that_cannot_fit_is_not_retried_for_ever(build_dir, shared):
+    pool = 256
+    flags = ["--device", "cpu", "--kv-cache-tokens", pool, "--max-model-len", 1024, "--max-num-seqs", 4]
+    flags += ["--method", "mtp", "--num-speculative-tokens", 3]
+    with serving.serve(build_dir, shared / "models/golden/qwen3.5-tiny", *flags) as server:
+        limit = server.get("/v1/models").json()["data"][0]["max_model_len"]
+
+        def outcome(length):
+            body = {"prompt": [length] * (length - 12), "max_tokens": 12, "ignore_eos": True}
+            with requests.Session() as session:
+                session.trust_env = False
+                reply = session.post(server.url + COMPLETIONS, json=body, timeout=PATIENCE_SECONDS).json()
+            return reply["usage"]["total_tokens"] if "usage" in reply else reply["error"]["code"]
+
+        lengths = range(pool * 95 // 100, pool * 101 // 100 + 2)
+        with ThreadPoolExecutor(4) as threads:
+            outcomes = list(threads.map(outcome, lengths))
+    assert lengths[0] < limit <= pool
+    assert outcomes == [length if length <= limit else "context_length_exceeded" for length in lengths]
+
+
+def test_a_prompt_above_the_step_budget_is_chunked(build_dir):
+    with scripted.serve(build_dir) as server:
+        reply = server.ask(COMPLETIONS, prompt="[[far]]" + "." * 4000)
+        assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"] > 4000) == ("far", True)

@@ -1,0 +1,178 @@
+"""Schemas, forced calls and thinking budgets on OpenAI's routes. Only a real model obeys masks."""
+
+import json
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+import scripted
+import serving
+from chatting import ask, ask_both_ways, tool, user
+from scripted import CHAT, COMPLETIONS, reply_text, say
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "blue"]}, "note": {"type": "string", "maxLength": 8}},
+    "required": ["colour", "note"],
+    "additionalProperties": False,
+}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": SCHEMA}}
+UNENFORCEABLE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+TOOLS = [tool("paint", colour={"enum": ["red", "blue"]}), tool("flip", up="boolean")]
+GREEDY = {"model": "m", "temperature": 0, "max_tokens": 300}
+
+
+@pytest.fixture(scope="module", params=[[], ["--method", "mtp", "--num-speculative-tokens", 3]], ids=["plain", "drafts"])
+def trained(build_dir, shared, request):
+    flags = ["--device", "cpu", "--served-model-name", "m", "--max-model-len", 1024, "--max-num-seqs", 4]
+    folder = shared / "models/golden/qwen3.5-tiny"
+    with serving.serve(build_dir, folder, *flags, "--kv-cache-tokens", 4096, *request.param) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(trained):
+    with trained.client() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def server(build_dir):
+    with scripted.serve(build_dir, layout="xml", n_drafts=3) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"response_format": FORMAT},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"guided_json": SCHEMA},
+        {"guided_json": json.dumps(SCHEMA)},
+        {"structured_outputs": {"json": SCHEMA, "regex": None, "disable_fallback": False}},
+    ],
+    ids=["json_schema", "llama.cpp", "guided_json", "as text", "structured_outputs"],
+)
+def test_each_spelling_of_a_schema_holds_on_both_routes(trained, client, options):
+    reply = ask(client, [user("Hello.")], **GREEDY, **options)
+    assert reply.reasoning and reply.finish_reason == "stop"
+    jsonschema.validate(json.loads(reply.content), SCHEMA)
+    (choice,) = trained.ask(COMPLETIONS, prompt="x = ", **GREEDY, **options)["choices"]
+    jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+
+
+def test_json_object_leaves_legal_text_alone_and_forbids_other(client):
+    text = '{"a": "b", "c": 12}'
+    for options in [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}]:
+        assert ask_both_ways(client, [user(f"Repeat this:\n{text}")], **GREEDY, **options).content == text
+        short = GREEDY | {"max_tokens": 8, "enable_thinking": False}
+        assert ask(client, [user("Hello.")], **short, **options).content.lstrip().startswith("{")
+
+
+def test_the_client_parses_every_sample_into_its_class(client):
+    class Inner(pydantic.BaseModel):
+        up: bool
+
+    class Answer(pydantic.BaseModel):
+        inner: Inner
+        other: Inner | None
+
+    options = GREEDY | {"temperature": 1, "seed": 1, "n": 3}
+    reply = client.chat.completions.parse(messages=[user("Hello.")], response_format=Answer, **options)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Answer] * 3
+
+
+def check_arguments(reply):
+    schemas = {entry["function"]["name"]: entry["function"]["parameters"] for entry in TOOLS}
+    for name, arguments in reply.parsed_calls:
+        jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.parametrize("thinks", [False, True], ids=["direct", "thinking"])
+def test_tool_choice_forces_a_call_that_fits_its_schema(client, thinks):
+    options = GREEDY | {"tools": TOOLS, "enable_thinking": thinks}
+    assert ask(client, [user("Hello.")], **options).calls == []
+    required = ask_both_ways(client, [user("Hello.")], **options, tool_choice="required")
+    assert required.calls and required.finish_reason == "tool_calls"
+    check_arguments(required)
+    choice = {"type": "function", "function": {"name": "flip"}}
+    named = ask(client, [user("Call paint with colour=[[red]]")], **options, tool_choice=choice)
+    assert {name for name, _ in named.calls} == {"flip"}
+    check_arguments(named)
+
+
+def test_parallel_tool_calls_false_ends_the_reply_after_one(client):
+    messages = [user("Call paint with colour=[[red]]\nCall paint with colour=[[blue]]")]
+    both = ask(client, messages, **GREEDY, tools=TOOLS)
+    one = ask_both_ways(client, messages, **GREEDY, tools=TOOLS, parallel_tool_calls=False)
+    assert len(both.calls) == 2
+    assert (one.calls, one.finish_reason) == (both.calls[:1], "tool_calls")
+
+
+def test_a_thinking_budget_ends_the_reasoning_in_each_spelling(client):
+    messages = [user("Repeat this:\nGood morning.")]
+    free = ask(client, messages, **GREEDY)
+    assert free.usage.completion_tokens_details.reasoning_tokens > 6
+    for options in [
+        {"thinking_token_budget": 3},
+        {"thinking_budget": 3},
+        {"thinking_budget_tokens": 3},
+        {"thinking": {"type": "enabled", "budget_tokens": 3}},
+        {"reasoning": {"max_tokens": 3}},
+    ]:
+        reply = ask(client, messages, **GREEDY | {"max_tokens": 20}, **options)
+        assert reply.reasoning and free.reasoning.startswith(reply.reasoning) and reply.content
+        assert reply.usage.completion_tokens_details.reasoning_tokens <= 3 + len(["\n", "</think>"])
+    assert ask(client, messages, **GREEDY, thinking_token_budget=200) == free
+
+
+def test_a_keyword_is_refused_only_when_it_must_be_enforced(server):
+    tools = [tool("pick", numbers=UNENFORCEABLE), tool("ls")]
+    tools[0]["function"]["strict"] = True
+    messages = say(reply_text("", "", [("ls", {})]))
+    with server.client() as client:
+        for choice in ["auto", {"type": "function", "function": {"name": "ls"}}]:
+            assert ask(client, messages, tools=tools, tool_choice=choice).parsed_calls == [("ls", {})]
+        for param, options in [
+            ("tools", {"tools": tools, "tool_choice": "required"}),
+            ("guided_json", {"guided_json": UNENFORCEABLE}),
+            ("response_format", {"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE}}}),
+        ]:
+            with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
+                ask(client, messages, **options)
+            assert caught.value.param == param
+
+
+def test_calls_may_take_the_place_of_a_structured_answer(server):
+    answer, call = '{"colour": "red", "note": ""}', ("flip", {"up": True})
+    with server.client() as client:
+        options = {"tools": TOOLS, "response_format": FORMAT}
+        assert ask_both_ways(client, say(reply_text("Hm.", answer)), **options).content == answer
+        assert ask_both_ways(client, say(reply_text("Hm.", "", [call])), **options).parsed_calls == [call]
+
+
+def refusal(server, path=CHAT, **options):
+    reply = server.post(path, {"messages": say("x"), "prompt": "x", **options})
+    assert reply.status_code == 400, reply.text
+    return reply.json()["error"]
+
+
+def test_a_budget_goes_with_ignore_eos_but_not_with_plain_completions(server):
+    options = {"thinking_token_budget": 100, "ignore_eos": True, "max_tokens": 9}
+    assert server.ask(CHAT, messages=say("x"), **options)["usage"]["completion_tokens"] == 9
+    assert refusal(server, COMPLETIONS, **options)["param"] == "thinking_token_budget"
+
+
+def test_a_model_without_a_call_format_cannot_be_forced_to_call(build_dir):
+    with scripted.serve(build_dir) as plain:
+        assert refusal(plain, tools=TOOLS, tool_choice="required")["param"] == "tool_choice"
+        limits = {"tools": TOOLS, "parallel_tool_calls": False, "thinking_token_budget": 0}
+        assert plain.ask(CHAT, messages=say("x"), **limits)["choices"][0]["message"]["content"] == "x"
+
+
+def test_forced_acceptance_enforces_nothing(build_dir):
+    with scripted.serve(build_dir, layout="xml", n_drafts=3, forced_acceptance_length=2.5) as forced:
+        for options in [{"response_format": FORMAT}, {"thinking_token_budget": 5}]:
+            assert "forces the acceptance" in refusal(forced, **options)["message"]
+        assert forced.ask(CHAT, messages=say("x"), tools=TOOLS)["choices"]
