@@ -170,7 +170,7 @@ def test_run_prints_one_answer(kaon, trained):
 
 
 def test_a_seed_repeats_an_answer(kaon, trained):
-    hot = ["run", trained, "Hi", *SMALL, "--temperature", 20, "--top-k", 0, "--top-p", 1, "--max-tokens", 8]
+    hot = ["run", trained, "Hi", *PLAIN, "--temperature", 20, "--top-k", 0, "--top-p", 1, "--max-tokens", 8]
     first, again, other = (kaon(*hot, "--seed", seed).stdout for seed in (0, 0, 1))
     assert first == again != other
 
@@ -192,7 +192,8 @@ def test_a_tokenizer_saved_without_a_length_limit_loads(kaon, trained, tmp_path)
 def test_a_chat_keeps_its_history_until_cleared(kaon, trained):
     turns = "The code word is heron-42.\r\n\nWhat is the code word?\n/clear\nWhat is the code word?"
     done = kaon("run", trained, *SMALL, "--temperature", 0, "--max-tokens", 40, stdin=turns)
-    assert done.returncode == 0 and done.stdout.count("</think>") == 3
+    assert done.returncode == 0 and done.stdout.startswith("Noted.\nThe code word is heron-42.\n")
+    assert done.stderr.count("I will look for the code word.") == 2, "reasoning goes to standard error"
     assert done.stdout.count("The code word is heron-42.") == 1
 
 

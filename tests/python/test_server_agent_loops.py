@@ -34,7 +34,9 @@ def server(build_dir):
 
 def prompt_of(server, messages, **options):
     """The ids that a chat request runs with. /tokenize must give the same."""
-    ids = server.ask(CHAT, messages=messages, max_tokens=1, return_token_ids=True, **options)["prompt_token_ids"]
+    ids = server.ask(CHAT, messages=messages, max_tokens=1, return_token_ids=True, **options)[
+        "prompt_token_ids"
+    ]
     assert server.ask("/tokenize", messages=messages, **options)["tokens"] == ids
     return ids
 
@@ -56,7 +58,10 @@ def test_a_tool_loop_on_the_scripted_runner(build_dir, layout, stream):
         ["second file", reply_text("Now count.", "", count, layout)],
         ["counted", reply_text("That is all.", "They differ.")],
     ]
-    with scripted.serve(build_dir, layout=layout, rules=rules, n_drafts=2) as server, server.client() as client:
+    with (
+        scripted.serve(build_dir, layout=layout, rules=rules, n_drafts=2) as server,
+        server.client() as client,
+    ):
         messages = [{"role": "developer", "content": "Be brief."}, user("Compare them.")]
         first = ask(client, messages, stream, tools=TOOLS)
         messages += [first.message, *first.results("first file", "second file")]
@@ -104,10 +109,15 @@ def test_a_late_system_message_is_neither_refused_nor_hoisted(trained):
     start = [system("First rule.", "developer"), system("Second rule.", "developer"), user("a"), noted]
     earlier = [*start, system("Budget: 900"), user("b")]
     later = [*earlier, noted, system("Budget: 850"), user("c")]
-    earlier_ids, later_ids = prompt_of(trained, earlier, add_generation_prompt=False), prompt_of(trained, later)
+    earlier_ids, later_ids = (
+        prompt_of(trained, earlier, add_generation_prompt=False),
+        prompt_of(trained, later),
+    )
     assert later_ids[: len(earlier_ids)] == earlier_ids
     text = text_of(trained, later_ids)
-    places = [text.index(words) for words in ["First rule.", "Second rule.", "<|im_end|>", "Noted.", "900", "850"]]
+    places = [
+        text.index(words) for words in ["First rule.", "Second rule.", "<|im_end|>", "Noted.", "900", "850"]
+    ]
     assert places == sorted(places)
 
 
@@ -134,7 +144,9 @@ def test_replayed_arguments_do_not_break_later_turns(trained):
 
 def test_replayed_reasoning_does_not_vanish(trained):
     spellings = [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]]
-    first, *others = [prompt_of(trained, history_with(**dict.fromkeys(keys, "I wonder."))) for keys in spellings]
+    first, *others = [
+        prompt_of(trained, history_with(**dict.fromkeys(keys, "I wonder."))) for keys in spellings
+    ]
     assert others == [first, first]
     assert text_of(trained, first).count("<think>\nI wonder.\n</think>") == 1
 
@@ -143,7 +155,11 @@ def test_replayed_reasoning_does_not_vanish(trained):
     ("asked", "given"), [("minimal", "low"), ("low", "low"), ("high", "xhigh"), ("max", "xhigh")]
 )
 def test_efforts_are_mapped_to_those_of_the_template(trained, asked, given):
-    spellings = [{"reasoning_effort": asked}, {"reasoning": {"effort": asked}}, {"thinking": {"effort": asked}}]
+    spellings = [
+        {"reasoning_effort": asked},
+        {"reasoning": {"effort": asked}},
+        {"thinking": {"effort": asked}},
+    ]
     for options in spellings:
         assert f"effort is set to {given}." in text_of(trained, prompt_of(trained, [user("x")], **options))
 

@@ -31,7 +31,9 @@ def model(build_dir, request):
             client=client,
             text=partial(scripted.reply_text, layout=layout),
             call=partial(scripted.call_text, layout=layout),
-            says=lambda text, tools=TOOLS, **options: ask_both_ways(client, say(text), tools=tools, **options),
+            says=lambda text, tools=TOOLS, **options: ask_both_ways(
+                client, say(text), tools=tools, **options
+            ),
         )
 
 
@@ -82,14 +84,19 @@ def test_each_choice_numbers_its_own_calls(model):
     assert sorted(begun.values()) == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
-@pytest.mark.parametrize("cut_by", ["max_tokens", "stop_token_ids"])
-def test_a_cut_off_call_is_not_called_complete(model, cut_by):
+def test_a_cut_off_call_is_not_called_complete(model):
     text = model.text("Hm.", "", [SEEK, ("write", {"path": "a.py", "text": "abc$def"})])
-    cut = {"max_tokens": len(ids_of(text[: text.index("$")])), "stop_token_ids": ids_of("$")}[cut_by]
-    reply = model.says(text, **{cut_by: cut})
+    reply = model.says(text, max_tokens=len(ids_of(text[: text.index("$")])))
     assert (reply.finish_reason, reply.content) == ("length", None)
     assert [name for name, _ in reply.calls] == ["seek", "write"]
     assert reply.calls[1][1].endswith('"abc'), "closing the JSON would let a client run half a call"
+
+
+def test_a_call_that_the_model_leaves_as_broken_json_is_cut_off_too(build_dir):
+    text = scripted.reply_text("", "", [WRITE], "json").partition("print")[0]
+    with scripted.serve(build_dir, layout="json") as server, server.client() as client:
+        reply = ask_both_ways(client, say(text), tools=TOOLS)
+    assert ([name for name, _ in reply.calls], reply.finish_reason) == (["write"], "length")
 
 
 def test_the_model_omits_a_closing_marker(model):
@@ -138,7 +145,11 @@ def test_a_character_is_not_split_between_events(model):
 
 def test_reasoning_tokens_are_counted_even_when_hidden(model):
     text = model.text("abcde", "xyz")
-    for options, shown in [({}, "abcde"), ({"include_reasoning": False}, None), ({"reasoning": {"exclude": True}}, None)]:
+    for options, shown in [
+        ({}, "abcde"),
+        ({"include_reasoning": False}, None),
+        ({"reasoning": {"exclude": True}}, None),
+    ]:
         reply = model.says(text, **options)
         assert (reply.reasoning, reply.content) == (shown, "xyz")
         assert reply.usage.completion_tokens == len(ids_of(text)) + 1

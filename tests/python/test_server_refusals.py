@@ -54,7 +54,14 @@ BAD = {
     | {
         "messages": [None, [], "hi", [5], [{"role": "cat"}], [{"role": "user", "content": [IMAGE]}]],
         "tools": [{}, [5]],
-        "tool_choice": ["required", TOOLS[0], "any", 5, {"type": "function"}, {"type": "custom", "name": "f"}],
+        "tool_choice": [
+            "required",
+            TOOLS[0],
+            "any",
+            5,
+            {"type": "function"},
+            {"type": "custom", "name": "f"},
+        ],
         "parallel_tool_calls": ["no"],
         "functions": [[{"name": "f"}]],
         "logprobs": [1],

@@ -23,7 +23,9 @@ TOOLS = [tool("paint", colour={"enum": ["red", "blue"]}), tool("flip", up="boole
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 300}
 
 
-@pytest.fixture(scope="module", params=[[], ["--method", "mtp", "--num-speculative-tokens", 3]], ids=["plain", "drafts"])
+@pytest.fixture(
+    scope="module", params=[[], ["--method", "mtp", "--num-speculative-tokens", 3]], ids=["plain", "drafts"]
+)
 def trained(build_dir, shared, request):
     flags = ["--device", "cpu", "--served-model-name", "m", "--max-model-len", 1024, "--max-num-seqs", 4]
     folder = shared / "models/golden/qwen3.5-tiny"
@@ -64,7 +66,10 @@ def test_each_spelling_of_a_schema_holds_on_both_routes(trained, client, options
 
 def test_json_object_leaves_legal_text_alone_and_forbids_other(client):
     text = '{"a": "b", "c": 12}'
-    for options in [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}]:
+    for options in [
+        {"response_format": {"type": "json_object"}},
+        {"structured_outputs": {"json_object": True}},
+    ]:
         assert ask_both_ways(client, [user(f"Repeat this:\n{text}")], **GREEDY, **options).content == text
         short = GREEDY | {"max_tokens": 8, "enable_thinking": False}
         assert ask(client, [user("Hello.")], **short, **options).content.lstrip().startswith("{")
@@ -137,7 +142,10 @@ def test_a_keyword_is_refused_only_when_it_must_be_enforced(server):
         for param, options in [
             ("tools", {"tools": tools, "tool_choice": "required"}),
             ("guided_json", {"guided_json": UNENFORCEABLE}),
-            ("response_format", {"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE}}}),
+            (
+                "response_format",
+                {"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE}}},
+            ),
         ]:
             with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
                 ask(client, messages, **options)
