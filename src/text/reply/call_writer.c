@@ -1,5 +1,7 @@
 #include "text/reply/call_writer.h"
 
+#include "base/numbers.h"
+
 /* A value that is longer, and opens no bracket, is a string. */
 enum { MAX_SCALAR_BYTES = 128 };
 
@@ -43,7 +45,7 @@ static span trimmed(span text) {
 /* Some templates print scalars as Python does, and their models follow. */
 static span without_python(span text) {
     static const char *const WORDS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    for (size_t i = 0; i < sizeof WORDS / sizeof *WORDS; i++)
+    for (int i = 0; i < COUNT_OF(WORDS); i++)
         if (span_is(text, WORDS[i][0]))
             return (span){WORDS[i][1], strlen(WORDS[i][1])};
     return text;

@@ -1,4 +1,5 @@
 /* The forms that families write their replies in, and what a template and a prompt say about them. */
+#include "base/numbers.h"
 #include "text/reply.h"
 #include "text/reply/scan.h"
 
@@ -24,11 +25,6 @@ static const call_form CALL_FORMS[] = {
      .close = "</tool_call>",
      .layout = CALL_JSON,
      .sign = "\"arguments"},
-};
-
-enum {
-    N_REASONING_FORMS = sizeof REASONING_FORMS / sizeof *REASONING_FORMS,
-    N_CALL_FORMS = sizeof CALL_FORMS / sizeof *CALL_FORMS,
 };
 
 /* A look through one table for what an option asks. */
@@ -64,7 +60,7 @@ static bool end_search(search *s, bool found, kaon_error *err) {
 
 static bool choose_reasoning(reply_syntax *out, const char *source, const char *name, kaon_error *err) {
     search s = {.option = "--reasoning-parser", .wanted = name};
-    for (const reasoning_form *f = REASONING_FORMS; f < REASONING_FORMS + N_REASONING_FORMS; f++)
+    for (const reasoning_form *f = REASONING_FORMS; f < REASONING_FORMS + COUNT_OF(REASONING_FORMS); f++)
         if (!out->reasoning &&
             row_fits(&s, f->name, f->aliases, strstr(source, f->open) || strstr(source, f->close)))
             out->reasoning = f;
@@ -73,7 +69,7 @@ static bool choose_reasoning(reply_syntax *out, const char *source, const char *
 
 static bool choose_calls(reply_syntax *out, const char *source, const char *name, kaon_error *err) {
     search s = {.option = "--tool-call-parser", .wanted = name};
-    for (const call_form *f = CALL_FORMS; f < CALL_FORMS + N_CALL_FORMS; f++)
+    for (const call_form *f = CALL_FORMS; f < CALL_FORMS + COUNT_OF(CALL_FORMS); f++)
         if (!out->calls &&
             row_fits(&s, f->name, f->aliases, strstr(source, f->open) && strstr(source, f->sign)))
             out->calls = f;

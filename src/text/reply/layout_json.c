@@ -1,5 +1,6 @@
 /* A body that starts as the template writes it is read member by member, so that its strings stream. Any
  * other is collected, and parsed when it is whole. */
+#include "base/numbers.h"
 #include "text/reply/layout.h"
 #include "text/unicode.h"
 
@@ -90,7 +91,7 @@ static bool add_escape(call_reader *r, scan *in) {
     char quoted[16] = "\"";
     const char *from = in->at;
     size_t len = 0;
-    for (size_t i = 0; i < sizeof LENGTHS / sizeof *LENGTHS; i++) {
+    for (int i = 0; i < COUNT_OF(LENGTHS); i++) {
         while (len < LENGTHS[i] && scan_has_byte(in))
             quoted[++len] = *in->at++;
         quoted[len + 1] = '"';

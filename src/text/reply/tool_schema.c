@@ -1,12 +1,14 @@
 #include "text/reply/tool_schema.h"
 
 #include "base/buffer.h"
+#include "base/numbers.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-/* References may form a cycle, so a walk takes only so many steps. */
-enum { MAX_SCHEMAS_VISITED = 256 };
+/* References may form a cycle and lists may be huge, so a walk takes only so many steps. What it has not
+ * reached by then rules nothing out. */
+enum { MAX_STEPS = 4096, STEPS_PER_SCHEMA = 16 };
 
 typedef struct {
     const json_t *root;
@@ -52,7 +54,7 @@ static const json_t *descend(const json_t *node, const char **pointer) {
 
 static const json_t *referred_to(const walk *w, const json_t *schema) {
     const char *pointer = json_string_value(json_member(schema, "$ref"));
-    if (!pointer || *pointer++ != '#')
+    if (!pointer || strnlen(pointer, MAX_NAME_BYTES) == MAX_NAME_BYTES || *pointer++ != '#')
         return NULL;
     const json_t *node = w->root;
     while (node && *pointer == '/')
@@ -70,7 +72,7 @@ static unsigned kinds_named(walk *w, const json_t *name) {
         {"boolean", FITS_BOOLEAN}, {"null", FITS_NULL},       {"array", FITS_ARRAY},
         {"object", FITS_OBJECT},
     };
-    for (size_t i = 0; i < sizeof TYPES / sizeof *TYPES; i++)
+    for (int i = 0; i < COUNT_OF(TYPES); i++)
         if (json_is_string(name) && strcmp(json_string_value(name), TYPES[i].name) == 0)
             return TYPES[i].kinds;
     return FITS_ANY;
@@ -94,8 +96,11 @@ static unsigned kind_listed(walk *w, const json_t *value) {
 /* A list that is missing or empty rules nothing out. */
 static unsigned any_of(walk *w, const json_t *list, visitor visit) {
     unsigned kinds = json_array_size(list) ? 0 : FITS_ANY;
-    for (size_t i = 0; i < json_array_size(list); i++)
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        if (w->steps_left-- <= 0)
+            return FITS_ANY;
         kinds |= visit(w, json_array_get(list, i));
+    }
     return kinds;
 }
 
@@ -104,13 +109,16 @@ static unsigned through_parts(walk *w, const json_t *schema, visitor visit) {
     kinds &= any_of(w, json_member(schema, "anyOf"), visit);
     kinds &= any_of(w, json_member(schema, "oneOf"), visit);
     const json_t *all = json_member(schema, "allOf");
-    for (size_t i = 0; i < json_array_size(all); i++)
+    for (size_t i = 0; i < json_array_size(all) && w->steps_left-- > 0; i++)
         kinds &= visit(w, json_array_get(all, i));
     return kinds;
 }
 
 static bool may_enter(walk *w, const json_t *schema) {
-    return json_is_object(schema) && w->steps_left-- > 0;
+    if (!json_is_object(schema) || w->steps_left <= 0)
+        return false;
+    w->steps_left -= STEPS_PER_SCHEMA;
+    return true;
 }
 
 static unsigned value_kinds(walk *w, const json_t *schema) {
@@ -135,7 +143,7 @@ static unsigned collect_property(walk *w, const json_t *schema) {
     }
     unsigned kinds = collect_property(w, referred_to(w, schema));
     static const char *const BRANCHES[] = {"anyOf", "oneOf", "allOf"};
-    for (size_t i = 0; i < sizeof BRANCHES / sizeof *BRANCHES; i++) {
+    for (int i = 0; i < COUNT_OF(BRANCHES); i++) {
         const json_t *list = json_member(schema, BRANCHES[i]);
         kinds |= json_array_size(list) ? any_of(w, list, collect_property) : 0;
     }
@@ -144,7 +152,7 @@ static unsigned collect_property(walk *w, const json_t *schema) {
 
 static unsigned walk_argument(walk *w, const json_t *function) {
     w->root = json_member(function, "parameters");
-    w->steps_left = MAX_SCHEMAS_VISITED;
+    w->steps_left = MAX_STEPS;
     unsigned kinds = collect_property(w, w->root);
     return w->declared ? kinds : value_kinds(w, json_member(w->root, "additionalProperties"));
 }

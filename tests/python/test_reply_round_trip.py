@@ -1,0 +1,115 @@
+"""What a template renders through jinja2 parses back to the very message, so a resent reply is unchanged."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from rendering import random_json, random_text, reference_text
+
+QWEN = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.8-27B"]
+JSON_CALLS = Path(__file__).parent / "templates" / "json_calls.jinja"
+END = "<|im_end|>\n"
+LOOKALIKES = ["12", "null", "True", "[]", "\n", "</parameter>!", "</function>", "</tool_call>", "<tool_call>"]
+TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+
+
+def parse_all(build_dir, jobs):
+    lines = "\n".join(map(json.dumps, jobs)).encode()
+    done = subprocess.run([build_dir / "drive_parse_reply"], input=lines, capture_output=True, check=True)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def random_argument(rng, definitions):
+    """A value, and a schema that says its type in one of several ways."""
+    value = random_json(rng)
+    if isinstance(value, str):
+        value = "".join(rng.sample([value, *rng.choices(LOOKALIKES, k=2)], rng.randint(1, 3)))
+    name = TYPES.get(type(value), "string")
+    definitions[name] = {"type": name}
+    other = "object" if name == "string" else "null"
+    reference = {"$ref": f"#/$defs/{name}"}
+    schemas = [{"type": name}, {"type": [other, name]}, {"anyOf": [{"type": other}, reference]}, reference]
+    return value, rng.choice([*schemas, {"enum": [value]}])
+
+
+def random_call(rng, name):
+    arguments, properties, definitions = {}, {}, {}
+    for key in rng.sample(["path", "old_string", "名前", "a b", "n"], rng.randrange(5)):
+        arguments[key], properties[key] = random_argument(rng, definitions)
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    tool = {"type": "function", "function": {"name": name, "parameters": parameters}}
+    return {"function": {"name": name, "arguments": arguments}}, tool
+
+
+def random_prose(rng):
+    return random_text(rng).replace("think>", "thought>").strip()
+
+
+def random_case(rng, template):
+    """The template's variables up to the question, and the answer."""
+    thinks = rng.random() < 0.5
+    pairs = [random_call(rng, name) for name in ["read", "mcp__files.write", "run"]]
+    question = {"role": "user", "content": random_text(rng) + rng.choice(["?", "<think>", "</think>"])}
+    variables = {"messages": [question], "tools": [tool for _, tool in pairs], "enable_thinking": thinks}
+    answer = {
+        "role": "assistant",
+        "reasoning_content": random_prose(rng) if thinks else "",
+        "content": random_prose(rng),
+        "tool_calls": [call for call, _ in pairs[: rng.randrange(4)]],
+    }
+    prompt = reference_text(template, variables | {"add_generation_prompt": True})
+    whole = reference_text(template, variables | {"messages": [question, answer]})
+    assert whole.startswith(prompt) and whole.endswith(END)
+    reply = whole[len(prompt) : -len(END)]
+    return {"template": template, "prompt": prompt, "reply": reply, "tools": variables["tools"]}, answer
+
+
+def message_of(parts):
+    def texts(kind):
+        return [text for part_kind, text in parts if part_kind == kind]
+
+    calls = zip(texts("call"), texts("arguments"), texts("end"), strict=True)
+    return {
+        "role": "assistant",
+        "reasoning_content": "".join(texts("reasoning")),
+        "content": "".join(texts("text")),
+        "tool_calls": [
+            {"function": {"name": name, "arguments": json.loads(text)}} for name, text, _ in calls
+        ],
+    }
+
+
+def check_round_trips(build_dir, template, calls_form):
+    rng = random.Random(6)
+    jobs, answers = zip(*(random_case(rng, template) for _ in range(300)), strict=True)
+    for job, answer, parsed in zip(jobs, answers, parse_all(build_dir, jobs), strict=True):
+        assert parsed["forms"] == ["qwen3", calls_form]
+        # As text, so that the order of keys counts and 1, 1.0 and True differ.
+        assert json.dumps(message_of(parsed["parts"])) == json.dumps(answer), job["reply"]
+
+
+@pytest.mark.parametrize("name", QWEN)
+def test_qwen_replies_parse_back(build_dir, shared, name):
+    check_round_trips(build_dir, (shared / "models/configs" / f"{name}.jinja").read_text(), "qwen3_coder")
+
+
+def test_json_calls_parse_back(build_dir):
+    check_round_trips(build_dir, JSON_CALLS.read_text(), "hermes")
+
+
+@pytest.mark.parametrize("name", ["glm-5.2", "Kimi-K3", "deepseek-v4.1-flash"])
+def test_other_families_are_not_taken_for_a_known_call_form(build_dir, shared, name):
+    template = (shared / "models/configs" / f"{name}.jinja").read_text()
+    [parsed] = parse_all(build_dir, [{"template": template, "prompt": "", "reply": ""}])
+    assert parsed["forms"][1] is None
+
+
+def test_an_unknown_parser_stops_the_start(build_dir, shared):
+    command = [build_dir / "kaon", "run", shared / "models/golden/qwen3.5-tiny", "Hi"]
+    done = subprocess.run(
+        [*command, "--tool-call-parser", "qwen"], capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode != 0
+    assert "qwen3_coder, qwen3_xml, hermes; not 'qwen'" in done.stderr
