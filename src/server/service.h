@@ -29,6 +29,7 @@ handler handle_chat_completions, handle_completions, handle_tokenize, handle_det
     handle_tokenizer_info;
 handler handle_models, handle_health, handle_metrics, handle_server_info, handle_mtp_stats;
 handler handle_cache_stats;
+handler handle_responses;
 
 /* Fails for good once the engine has lost its device. */
 bool check_healthy(const service *s, kaon_error *err);
