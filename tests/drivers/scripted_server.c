@@ -9,7 +9,7 @@
  * The option "rules", a list of [TEXT, REPLY], comes first: the reply is that of the first rule whose text
  * occurs in the prompt after its last finished assistant turn.
  * The prompt is read back from the pages, so a wrong prefix hit gives a wrong reply. The option "prompt_log"
- * names a file that gets each prompt's text as a line of JSON.
+ * names a file that gets each prompt's text as a line of JSON, and "token_log" one that gets its ids.
  * With drafts, the decode at position p accepts p % (n_drafts + 1) of them.
  * No step ends while the file named by the option "gate" exists. */
 #include "base/file.h"
@@ -37,7 +37,7 @@ typedef struct {
     const tokenizer *tokenizer;
     int32_t end_token, turn_token;
     const json_t *rules;
-    const char *gate, *prompt_log;
+    const char *gate, *prompt_log, *token_log;
     int32_t step_microseconds;
     bool is_lost;
     script *scripts; /* [max_seqs] */
@@ -120,13 +120,23 @@ static bool follow_rule(const scripted_runner *r, buffer *out, const token_list 
     return reply;
 }
 
-static void log_prompt(const char *path, const buffer *prompt) {
-    buffer line = {0};
-    put_json_string(&line, prompt->data, prompt->len);
+static void append_line(const char *path, buffer *line) {
     FILE *file = fopen(path, "a");
-    if (!file || fprintf(file, "%s\n", line.data) < 0 || fclose(file) != 0)
+    if (!file || fprintf(file, "%s\n", line->data) < 0 || fclose(file) != 0)
         abort();
-    buffer_free(&line);
+    buffer_free(line);
+}
+
+static void log_prompt(const scripted_runner *r, const buffer *prompt, const token_list *ids) {
+    buffer line = {0};
+    if (r->prompt_log) {
+        put_json_string(&line, prompt->data, prompt->len);
+        append_line(r->prompt_log, &line);
+    }
+    if (r->token_log) {
+        put_json_ids(&line, ids->ids, ids->n);
+        append_line(r->token_log, &line);
+    }
 }
 
 static void write_script(const scripted_runner *r, script *s, const step_seq *seq, const int32_t *words) {
@@ -135,8 +145,7 @@ static void write_script(const scripted_runner *r, script *s, const step_seq *se
     for (int32_t at = 0; at < s->n_prompt; at++)
         token_list_push(&ids, *token_at(r, seq, words, at));
     buffer prompt = text_of(r, ids.ids, ids.n), text = {0};
-    if (r->prompt_log)
-        log_prompt(r->prompt_log, &prompt);
+    log_prompt(r, &prompt, &ids);
     if (!r->rules || !follow_rule(r, &text, &ids))
         find_text(&text, &prompt);
     token_list_free(&ids);
@@ -281,6 +290,7 @@ static runner *open_runner(const json_t *options, const engine_text *text) {
                               tokenizer_find_added(text->tokenizer, "<|turn|>")),
         .rules = json_member(options, "rules"),
         .prompt_log = json_string_value(json_member(options, "prompt_log")),
+        .token_log = json_string_value(json_member(options, "token_log")),
         .gate = json_string_value(json_member(options, "gate")),
         .step_microseconds = integer_option(options, "step_microseconds", 0),
         .scripts = xcalloc(limits.max_seqs, sizeof(script)),
