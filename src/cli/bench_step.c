@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_CASES = 64 };
 
@@ -19,7 +20,8 @@ typedef struct {
 static const option rows[] = {
     {"--decode", "SEQUENCESxCONTEXT...", OPTION_TEXTS, FIELD(decodes),
      .help = "Decode steps to time, such as 1x1536 64x1536. Default: 1x1536, unless --prefill is given."},
-    {"--prefill", "TOKENS...", OPTION_TEXTS, FIELD(prefills), .help = "Prompt lengths to time."},
+    {"--prefill", "TOKENS...", OPTION_TEXTS, FIELD(prefills),
+     .help = "Prompt lengths to time. 65536+500 times 500 new tokens behind 65,536 cached ones."},
     {"--steps", "N", OPTION_INT, FIELD(steps), .min = 1, .max = 100000, .preset = "32",
      .help = "How many decode steps each figure is the mean of."},
     {"--prefill-repeats", "N", OPTION_INT, FIELD(prefill_repeats), .min = 1, .max = 1000, .preset = "2",
@@ -47,14 +49,16 @@ static bool read_cases(timing_case *cases, int *n_cases, const step_settings *ow
         timing_case *c = &cases[(*n_cases)++];
         *c = (timing_case){.repeats = decodes ? own->steps : own->prefill_repeats, .samples = own->samples};
         c->n_seqs = decodes ? read_count(&text, 'x') : 0;
-        c->context = read_count(&text, 0);
-        if (!c->context || (decodes && !c->n_seqs))
+        bool resumes = !decodes && strchr(text, '+');
+        c->n_cached = resumes ? read_count(&text, '+') : 0;
+        c->context = c->n_cached + read_count(&text, 0);
+        if (c->context == c->n_cached || (decodes && !c->n_seqs) || (resumes && !c->n_cached))
             return refuse(err, "%s, not '%s'",
                           decodes ? "--decode takes cases such as 16x1536" : "--prefill takes token counts",
                           given);
     }
     if (*n_cases == 0)
-        cases[(*n_cases)++] = (timing_case){1, 1536, own->steps, own->samples};
+        cases[(*n_cases)++] = (timing_case){1, 1536, own->steps, own->samples, 0};
     return true;
 }
 
@@ -62,10 +66,12 @@ static void print_timing(const deployment *p, const ceilings *limit, const timin
                          const step_timing *t) {
     if (c->n_seqs)
         printf("\ndecode, %d x %d tokens: %.3f ms", c->n_seqs, c->context, t->seconds * 1e3);
+    else if (c->n_cached)
+        printf("\nprefill, %d + %d tokens: %.3f ms", c->n_cached, c->context - c->n_cached, t->seconds * 1e3);
     else
         printf("\nprefill, %d tokens: %.3f ms", c->context, t->seconds * 1e3);
     /* A CPU's prefill is bound by arithmetic, for which we have no ceiling. */
-    if (limit && (c->n_seqs || p->kind != DEVICE_CPU)) {
+    if (limit && !c->n_cached && (c->n_seqs || p->kind != DEVICE_CPU)) {
         double least = c->n_seqs ? floor_decode_seconds(p, limit, c->n_seqs, c->context)
                                  : floor_prefill_seconds(p, limit, c->context);
         printf("; floor on %s %.3f ms (%.0f %% of its rate)", limit->name, least * 1e3,

@@ -66,9 +66,9 @@ static void add_chunk(bench *b, int32_t index, int32_t from, int32_t to) {
     }
 }
 
-static bool prefill_first(bench *b, int32_t n_tokens) {
+static bool prefill_first(bench *b, int32_t first, int32_t n_tokens) {
     int32_t max_rows = b->runner->base.limits.max_rows;
-    for (int32_t from = 0; from < n_tokens; from += max_rows) {
+    for (int32_t from = first; from < n_tokens; from += max_rows) {
         add_chunk(b, 0, from, min_int(from + max_rows, n_tokens));
         if (!launch(b))
             return false;
@@ -82,7 +82,7 @@ static bool prepare_decodes(bench *b) {
     device *d = b->runner->device;
     const batch *step = &b->runner->tables.step;
     int64_t region_bytes = b->region_pages * step->page_bytes;
-    if (!prefill_first(b, b->timed->context - 1))
+    if (!prefill_first(b, 0, b->timed->context - 1))
         return false;
     for (int i = 0; i < b->timed->n_seqs; i++) {
         if (i > 0)
@@ -102,7 +102,7 @@ static bool decode(bench *b) {
 
 static bool repeat(bench *b, int32_t times) {
     for (int i = 0; i < times; i++)
-        if (!(b->timed->n_seqs ? decode(b) : prefill_first(b, b->timed->context)))
+        if (!(b->timed->n_seqs ? decode(b) : prefill_first(b, b->timed->n_cached, b->timed->context)))
             return false;
     return collect(b, 0);
 }
@@ -127,7 +127,7 @@ static bool profile(step_timing *out, bench *b) {
 }
 
 static bool measure(step_timing *out, bench *b, bool profiles) {
-    if ((b->timed->n_seqs && !prepare_decodes(b)) || !repeat(b, 1))
+    if (!(b->timed->n_seqs ? prepare_decodes(b) : prefill_first(b, 0, b->timed->n_cached)) || !repeat(b, 1))
         return false;
     double start = clock_seconds();
     if (!repeat(b, b->timed->repeats))

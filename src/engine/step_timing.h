@@ -8,7 +8,8 @@ typedef struct {
     int32_t n_seqs; /* that decode; 0 times a prefill of the whole context instead */
     int32_t context;
     int32_t repeats;
-    bool samples; /* with temperature, top-k and top-p, instead of greedily */
+    bool samples;     /* with temperature, top-k and top-p, instead of greedily */
+    int32_t n_cached; /* of a prefill's context: the tokens that are there already */
 } timing_case;
 
 /* All for one repeat. */

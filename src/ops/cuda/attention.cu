@@ -35,8 +35,9 @@ struct ScratchLayout {
         const device_options &options = d->options;
         const int64_t n_kv_heads = a.layer.n_kv_heads, head_dim = a.layer.head_dim;
         const int64_t n_queries = n_kv_heads * a.stride_for(options.max_seqs, options.max_rows);
-        const int64_t n_partials =
-            n_kv_heads * a.stride_for(options.max_seqs, max_split_rows(options)) + d->n_sms * TILE_QUERIES;
+        const int64_t n_partials = max_i64(
+            n_kv_heads * a.stride_for(options.max_seqs, max_split_rows(options)) + d->n_sms * TILE_QUERIES,
+            d->n_sms * PrefillJobs::MAX_PARTS_PER_SM * PREFILL_QUERIES);
         const int64_t n_runs = options.max_rows * a.group / PREFILL_QUERIES + options.max_seqs;
         partials = n_queries * head_dim * sizeof(bf16);
         weights = partials + n_partials * head_dim * sizeof(float);
@@ -47,17 +48,16 @@ struct ScratchLayout {
 
 // Short prefills behind long contexts make too few jobs for the prefill route. Times are counted in what that
 // route takes for a page; an SM that reads the page from memory takes twice as long.
-bool prefills_should_split(const CudaDevice *d, const Attention &a) {
+bool prefills_should_split(const CudaDevice *d, const Attention &a, const PrefillJobs &jobs) {
     constexpr int MERGE_TIME = 4;
     const batch &b = a.step;
     int64_t n_units = 0;
-    int longest = 0;
     for (const step_seq *seq = b.host_seqs + b.n_decodes; seq < b.host_seqs + b.n_seqs; seq++) {
         const int n_pages = ceil_div(seq->position + seq->n_rows, PAGE_TOKENS);
         n_units += (int64_t)n_pages * ceil_div(seq->n_rows * a.group, TILE_QUERIES) * a.layer.n_kv_heads;
-        longest = max_int(longest, n_pages);
     }
-    return b.n_rows <= max_split_rows(d->options) && 2 * n_units / d->n_sms + MERGE_TIME < longest;
+    return b.n_rows <= max_split_rows(d->options) &&
+           2 * n_units / d->n_sms + MERGE_TIME < ceil_div_i64(jobs.time, PAGE_TOKENS);
 }
 
 } // namespace
@@ -98,7 +98,8 @@ void cuda_attention(device *base, activation *out, unsigned feeds, activation *q
     a.head_stride = a.stride_for(b->n_seqs, b->n_rows);
 
     SplitSeqs split = {b->n_decodes, b->n_decodes * b->decode_rows, b->decode_rows};
-    if (b->n_seqs > b->n_decodes && prefills_should_split(d, a)) {
+    const PrefillJobs jobs = plan_prefill_jobs(d, a);
+    if (jobs.count() > 0 && prefills_should_split(d, a, jobs)) {
         for (; split.count < b->n_seqs; split.count++)
             split.longest_rows = max_int(split.longest_rows, b->host_seqs[split.count].n_rows);
         split.n_rows = b->n_rows;
@@ -113,5 +114,5 @@ void cuda_attention(device *base, activation *out, unsigned feeds, activation *q
     if (split.count > 0)
         launch_attention_split(d, a, reader, RowWriter(as_cuda(out), feeds, b->n_rows), split);
     if (has_prefills)
-        launch_attention_prefill(d, a, reader, as_cuda(out), feeds);
+        launch_attention_prefill(d, a, reader, as_cuda(out), feeds, jobs);
 }

@@ -2,7 +2,8 @@
 //
 // `prepare` norms and rotates the rows, appends keys and values to their pages, and leaves the queries in
 // scratch memory. Then a sequence takes one of two routes. `split` deals its pages to all blocks and merges
-// their partial results, which suits few queries. `prefill` gives each block whole tiles of queries.
+// their partial results, which suits few queries. `prefill` gives each block whole tiles of queries, and cuts
+// long contexts into a few parts if the tiles alone would leave SMs idle.
 #pragma once
 #include "ops/cuda/rows.cuh"
 
@@ -98,6 +99,20 @@ void with_cache_format(const attention_layer &layer, F f) {
 
 constexpr int PREFILL_QUERIES = 2 * TILE_QUERIES;
 
+__host__ __device__ inline int count_runs(const Attention &a, const step_seq &seq) {
+    return (seq.n_rows * a.group + PREFILL_QUERIES - 1) / PREFILL_QUERIES;
+}
+
+// The prefill route's jobs. Each is one run for one KV head, or one part of that run's context.
+struct PrefillJobs {
+    static constexpr int MAX_PARTS_PER_SM = 8;
+    int n_cut, n_parts; // the first n_cut pairs of a run and a KV head come in n_parts parts each
+    int n_whole;
+    int64_t time; // an estimate, in what a block takes for a token
+
+    __host__ __device__ int count() const { return n_cut * n_parts + n_whole; }
+};
+
 // The sequences that take the split route, which are the batch's first.
 struct SplitSeqs {
     int count, n_rows, longest_rows;
@@ -106,6 +121,7 @@ struct SplitSeqs {
 void launch_attention_prepare(CudaDevice *d, const Attention &a, const RowReader &qkv);
 void launch_attention_split(CudaDevice *d, const Attention &a, const RowReader &qkv, const RowWriter &out,
                             const SplitSeqs &seqs);
-// For the sequences behind the decodes. `qkv` is plain.
+// Both are for the sequences behind the decodes. `qkv` is plain.
+PrefillJobs plan_prefill_jobs(const CudaDevice *d, const Attention &a);
 void launch_attention_prefill(CudaDevice *d, const Attention &a, const RowReader &qkv, CudaRows *result,
-                              unsigned feeds);
+                              unsigned feeds, const PrefillJobs &jobs);

@@ -2,15 +2,11 @@
 //
 // One block stays on each SM. A warpgroup streams keys and values, and two more take a tile of queries each.
 // They run one tile's softmax while the product with the values of the tile before is under way.
-#include "ops/cuda/attention_tile.cuh"
+#include "ops/cuda/attention_partials.cuh"
 
 namespace {
 
 constexpr int READERS = PREFILL_QUERIES / TILE_QUERIES;
-
-__host__ __device__ int count_runs(const Attention &a, const step_seq &seq) {
-    return (seq.n_rows * a.group + PREFILL_QUERIES - 1) / PREFILL_QUERIES;
-}
 
 // Cuts each prefill's queries into runs, and lists all runs by how far they reach, farthest first.
 __global__ void attention_order(const __grid_constant__ Attention a) {
@@ -34,7 +30,7 @@ __global__ void attention_order(const __grid_constant__ Attention a) {
     }
 }
 
-// A job is one run for one KV head. Jobs go to the blocks back and forth, which evens out their lengths.
+// Jobs go to the blocks back and forth, which evens out their lengths.
 __device__ int job_in_round(int round) {
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
 }
@@ -54,18 +50,38 @@ struct Shape {
     static constexpr int READER_REGISTERS = TileRing::WIDENS ? 224 : 232;
 };
 
+// Neighbours take the same part of a context, so that they find its pages in L2.
+template <class S>
+struct Job {
+    const QueryRun *run;
+    int kv_head, first_tile, end_tile;
+    bool is_part;
+
+    __device__ Job(const Attention &a, const PrefillJobs &jobs, int index) {
+        const int past_parts = index - jobs.n_cut * jobs.n_parts;
+        is_part = past_parts < 0;
+        const int pair = is_part ? index % jobs.n_cut : jobs.n_cut + past_parts;
+        run = a.runs + pair / a.layer.n_kv_heads;
+        kv_head = pair % a.layer.n_kv_heads;
+        const int n_tiles = (run->n_tokens + S::TOKENS - 1) / S::TOKENS,
+                  part = is_part ? index / jobs.n_cut : 0;
+        first_tile = part * n_tiles / jobs.n_parts;
+        end_tile = is_part ? (part + 1) * n_tiles / jobs.n_parts : n_tiles;
+    }
+};
+
 // Fills the ring in the order of its use, where keys are one tile ahead of values.
 template <class S>
-__device__ void stream_tiles(const Attention &a, int n_jobs, typename S::TileRing ring) {
+__device__ void stream_tiles(const Attention &a, const PrefillJobs &jobs, typename S::TileRing ring) {
     const uint64_t policy = policy_evict_normal();
-    for (int round = 0, job; (job = job_in_round(round)) < n_jobs; round++) {
-        const QueryRun &run = a.runs[job / a.layer.n_kv_heads];
-        const int kv_head = job % a.layer.n_kv_heads, n_tokens = run.n_tokens, pages_at = run.pages_at;
-        const int n_tiles = (n_tokens + S::TOKENS - 1) / S::TOKENS;
+    for (int round = 0; job_in_round(round) < jobs.count(); round++) {
+        const Job<S> job(a, jobs, job_in_round(round));
+        const int kv_head = job.kv_head, n_tokens = job.run->n_tokens, pages_at = job.run->pages_at;
+        const int n_tiles = job.end_tile - job.first_tile;
 #pragma unroll 1
         for (int i = 0; i < 2 * n_tiles; i++) {
             const Part part = i == 0 || (i % 2 && i < 2 * n_tiles - 1) ? KEYS : VALUES;
-            const int tile = part == KEYS ? (i + 1) / 2 : (i - 1) / 2;
+            const int tile = job.first_tile + (part == KEYS ? (i + 1) / 2 : (i - 1) / 2);
             const auto page_at = [&](int page) {
                 return a.page_part<S::D, typename S::Stored>(a.step.words[pages_at + page], kv_head, part);
             };
@@ -76,18 +92,18 @@ __device__ void stream_tiles(const Attention &a, int n_jobs, typename S::TileRin
 
 // Does all but the last product with values, and returns those.
 template <class S>
-__device__ auto attend(typename S::Tile &tile, typename S::TileRing &ring, uint32_t queries, int n_tokens,
-                       float scale) {
+__device__ auto attend(typename S::Tile &tile, typename S::TileRing &ring, uint32_t queries, int first_token,
+                       int end_token, float scale) {
     typename S::Tile::Scores scores;
     const auto keys = ring.take();
     tile.start_scores(scores, queries, keys.tile);
     wgmma_wait<0>();
     keys.release();
-    tile.softmax(scores, 0, scale);
+    tile.softmax(scores, first_token, scale);
     tile.take_weights(scores, true);
     auto next = ring.take();
 #pragma unroll 1
-    for (int token = S::TOKENS; token < n_tokens; token += S::TOKENS) {
+    for (int token = first_token + S::TOKENS; token < end_token; token += S::TOKENS) {
         tile.start_scores(scores, queries, next.tile);
         const auto values = ring.take();
         tile.start_sums(values.tile);
@@ -180,46 +196,52 @@ __device__ void write_half(const Attention &a, const RowReader &qkv, const RowWr
 }
 
 template <class S>
-__device__ void run_jobs(const Attention &a, const RowReader &qkv, const RowWriter &out, int n_jobs,
-                         typename S::TileRing ring, QueryBuffer<S::D> queries, int skipped) {
-    const int n_kv_heads = a.layer.n_kv_heads;
-    const auto request_queries = [&](int job) {
-        if (job >= n_jobs)
+__device__ void run_jobs(const Attention &a, const RowReader &qkv, const RowWriter &out,
+                         const PrefillJobs &jobs, typename S::TileRing ring, QueryBuffer<S::D> queries,
+                         int skipped) {
+    const auto request_queries = [&](int index) {
+        if (index >= jobs.count())
             return;
-        const QueryRun &run = a.runs[job / n_kv_heads];
-        queries.request(a, job % n_kv_heads, run.scratch_at + skipped, run.n_queries - skipped);
+        const Job<S> job(a, jobs, index);
+        queries.request(a, job.kv_head, job.run->scratch_at + skipped, job.run->n_queries - skipped);
     };
     request_queries(job_in_round(0));
-    for (int round = 0, job; (job = job_in_round(round)) < n_jobs; round++) {
-        const QueryRun &run = a.runs[job / n_kv_heads];
-        const int n_tokens = warp_uniform(run.n_tokens);
+    for (int round = 0; job_in_round(round) < jobs.count(); round++) {
+        const Job<S> job(a, jobs, job_in_round(round));
+        const QueryRun &run = *job.run;
+        const int first_token = warp_uniform(job.first_tile * S::TOKENS),
+                  end_token = warp_uniform(job.end_tile * S::TOKENS);
         typename S::Tile tile(run.position, run.first_query + skipped, a.group);
         queries.wait();
         typename S::TileRing::Held values = {};
-        if (n_tokens > 0)
-            values = attend<S>(tile, ring, queries.tile, n_tokens, a.score_scale);
+        if (end_token > first_token)
+            values = attend<S>(tile, ring, queries.tile, first_token, end_token, a.score_scale);
         // The last product is a good time to ask for what comes next.
         request_queries(job_in_round(round + 1));
-        const Target targets[2] = {{a, run, job % n_kv_heads, skipped + tile_row(0)},
-                                   {a, run, job % n_kv_heads, skipped + tile_row(1)}};
+        const Target targets[2] = {{a, run, job.kv_head, skipped + tile_row(0)},
+                                   {a, run, job.kv_head, skipped + tile_row(1)}};
         if (a.layer.gated && threadIdx.x % 4 < S::D / 64)
             for (const Target &target : targets)
                 prefetch_line(target.gates(a, qkv) + threadIdx.x % 4 * 64);
-        if (n_tokens > 0) {
+        if (end_token > first_token) {
             tile.start_sums(values.tile);
             tile.finish_sums();
             values.release();
         }
+        if (job.is_part) {
+            write_partial(a, tile, job_in_round(round) * PREFILL_QUERIES + skipped, run.n_queries - skipped);
+            continue;
+        }
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            write_half<S>(a, qkv, out, tile, half, targets[half], n_tokens == 0);
+            write_half<S>(a, qkv, out, tile, half, targets[half], end_token == 0);
     }
 }
 
 template <class S>
 __global__ __launch_bounds__((1 + READERS) * WARPGROUP,
                              1) void attention_prefill(const __grid_constant__ Attention a, RowReader qkv,
-                                                       RowWriter out, int n_jobs) {
+                                                       RowWriter out, PrefillJobs jobs) {
     extern __shared__ __align__(1024) char shared[];
     let_next_start();
     const typename S::TileRing ring = {shared_address(shared) + S::QUERY_BYTES};
@@ -236,13 +258,43 @@ __global__ __launch_bounds__((1 + READERS) * WARPGROUP,
     if (reader < 0) {
         shrink_registers<S::FILLER_REGISTERS>();
         if (threadIdx.x < ring.FILLERS)
-            stream_tiles<S>(a, n_jobs, ring);
+            stream_tiles<S>(a, jobs, ring);
     } else {
         grow_registers<S::READER_REGISTERS>();
-        run_jobs<S>(a, qkv, out, n_jobs, ring,
+        run_jobs<S>(a, qkv, out, jobs, ring,
                     {shared_address(shared) + reader * QueryBuffer<S::D>::BYTES, query_barriers + reader * 8},
                     reader * TILE_QUERIES);
     }
+}
+
+constexpr int JOIN_WARPS = 8;
+
+// Adds up the parts of the runs that were cut. The grid is [pairs][queries][bands], with a query for each
+// warp.
+__global__ void attention_join(const __grid_constant__ Attention a, RowReader qkv, RowWriter out,
+                               PrefillJobs jobs) {
+    let_next_start();
+    wait_for_previous();
+    const int head_dim = a.layer.head_dim, pair = blockIdx.x,
+              query = blockIdx.y * JOIN_WARPS + threadIdx.x / 32;
+    const int dim = blockIdx.z * BAND + threadIdx.x % 32 * 4;
+    const QueryRun &run = a.runs[pair / a.layer.n_kv_heads];
+    const Target target(a, run, pair % a.layer.n_kv_heads, query);
+    if (!target.is_real || dim >= head_dim)
+        return;
+    Merged merged;
+#pragma unroll 4
+    for (int part = 0; part < jobs.n_parts; part++) {
+        const int64_t at = (part * jobs.n_cut + pair) * PREFILL_QUERIES + query;
+        merged.add(Partials<1>{
+            {__ldcg(reinterpret_cast<const float4 *>(a.partials + at * head_dim + partial_column(dim)))},
+            {__ldcg(a.weights + at)}});
+    }
+    float4 result = merged.sums * (run.n_tokens ? __fdividef(a.v_scale, merged.total) : 0);
+    if (a.layer.gated && run.n_tokens)
+        result = result *
+                 sigmoid(unpack_bf16(__ldcg(reinterpret_cast<const uint2 *>(target.gates(a, qkv) + dim))));
+    out.store4(target.row, target.head * head_dim + dim, result);
 }
 
 // For heads narrower than a band, whose scale then depends on other blocks' results.
@@ -257,27 +309,27 @@ __global__ void attention_quantise(const bf16 *plain, RowWriter out, int first_r
 }
 
 template <class S>
-void launch_shape(CudaDevice *d, const Attention &a, const RowReader &qkv, const RowWriter &out) {
-    const batch &b = a.step;
-    int n_jobs = 0;
-    for (int i = b.n_decodes; i < b.n_seqs; i++)
-        n_jobs += count_runs(a, b.host_seqs[i]) * a.layer.n_kv_heads;
-    launch(d, attention_order, {dim3(b.n_seqs - b.n_decodes), 512}, a);
-    const int n_blocks = min_int(n_jobs, d->n_sms);
+void launch_shape(CudaDevice *d, const Attention &a, const RowReader &qkv, const RowWriter &out,
+                  const PrefillJobs &jobs) {
+    launch(d, attention_order, {dim3(a.step.n_seqs - a.step.n_decodes), 512}, a);
+    const int n_blocks = min_int(jobs.count(), d->n_sms);
     launch(d, attention_prefill<S>, {dim3(n_blocks), (1 + READERS) * WARPGROUP, S::SHARED_BYTES}, a, qkv, out,
-           n_jobs);
+           jobs);
+    const dim3 join_blocks(jobs.n_cut, PREFILL_QUERIES / JOIN_WARPS, ceil_div(S::D, BAND));
+    if (jobs.n_cut)
+        launch(d, attention_join, {join_blocks, JOIN_WARPS * 32}, a, qkv, out, jobs);
 }
 
 } // namespace
 
 void launch_attention_prefill(CudaDevice *d, const Attention &a, const RowReader &qkv, CudaRows *result,
-                              unsigned feeds) {
+                              unsigned feeds, const PrefillJobs &jobs) {
     const bool quantises_later = a.layer.head_dim < BAND && feeds & FEED_FP8;
     const RowWriter out(result, quantises_later ? FEED_PLAIN : feeds, a.step.n_rows);
     with_cache_format(a.layer, [&](auto head_dim, auto stored) {
         constexpr int D = decltype(head_dim)::value;
         using Stored = decltype(stored);
-        launch_shape<Shape<D, Stored>>(d, a, qkv, out);
+        launch_shape<Shape<D, Stored>>(d, a, qkv, out, jobs);
     });
     if (quantises_later) {
         const int first_row = a.step.host_seqs[a.step.n_decodes].first_row;

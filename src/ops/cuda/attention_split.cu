@@ -3,7 +3,7 @@
 // A unit of work is one page for one tile of queries. Units are numbered by KV head, sequence, tile and page,
 // and every block takes an equal run of them, however uneven the sequences are. A block leaves a partial
 // result for each tile that it touches, and a second kernel merges those in order.
-#include "ops/cuda/attention_tile.cuh"
+#include "ops/cuda/attention_partials.cuh"
 
 namespace {
 
@@ -150,27 +150,6 @@ __device__ void read_pages(const Attention &a, Walk walk, PageRing<D, Stored> ri
     }
 }
 
-template <int D>
-__device__ void write_partial(const Attention &a, const PageTile<D> &tile, int first, int n_queries) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const float total = row_sum(tile.total[half]);
-        if (tile_row(half) >= n_queries)
-            continue;
-        const int64_t at = first + tile_row(half);
-        a.weights[at] = {tile.top[half], total};
-#pragma unroll
-        for (int i = 0; i < D / 16; i++)
-            *reinterpret_cast<float4 *>(a.partials + at * D + i * 16 + threadIdx.x % 4 * 4) =
-                tile.four_sums(half, i / 2, i % 2);
-    }
-}
-
-// Where write_partial puts four dimensions. Its order makes a warp's stores fill whole sectors.
-__device__ int partial_column(int dim) {
-    return (dim & ~31) | (dim & 4) << 2 | (dim & 24) >> 1;
-}
-
 template <int D, class Stored>
 __device__ void attend_spans(const Attention &a, Walk walk, PageRing<D, Stored> ring,
                              QueryBuffer<D> queries) {
@@ -233,34 +212,6 @@ __global__ __maxnreg__((FILLER_REGISTERS<Stored> + READER_REGISTERS) /
         attend_spans<D, Stored>(a, walk, ring, queries);
     }
 }
-
-// Some partial results for four dimensions of one query.
-template <int N>
-struct Partials {
-    float4 sums[N];
-    float2 weights[N];
-};
-
-struct Merged {
-    float4 sums = {};
-    float top = NO_SCORE, total = 0;
-
-    template <int N>
-    __device__ void add(const Partials<N> &partials) {
-        const float old_top = top;
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            top = fmaxf(top, partials.weights[i].x);
-        sums = sums * quick_exp2(old_top - top);
-        total *= quick_exp2(old_top - top);
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            const float share = quick_exp2(partials.weights[i].x - top);
-            sums = sums + partials.sums[i] * share;
-            total += partials.weights[i].y * share;
-        }
-    }
-};
 
 // What a merging block needs to know of its row.
 struct RowPlan {

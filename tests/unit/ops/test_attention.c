@@ -51,6 +51,9 @@ static const line uneven[] = {
     {.what = DECODE, .seq = 1, .n_rows = 2, .kept = 1, .n_more = 68}, FILL(0, 13), RUN,
     {.what = DECODE, .n_rows = 1, .kept = 1, .n_more = 69}, PAD(1), RUN, VERIFY(0, 4, 4), RUN, {0}};
 static const line long_prompts[] = {FILL(0, 1100), FILL(1, 500), RUN, NEXT(0), FILL(1, 333), RUN, {0}};
+static const line turns[] = {
+    FILL(0, 192), RUN, {.what = JUMP, .n_rows = 5760}, FILL(0, 300), RUN,
+    FILL(1, 40), {.what = PREFILL_PADDING, .n_rows = 5}, FILL(0, 171), RUN, NEXT(1), FILL(0, 150), RUN, {0}};
 static const line far_positions[] = {
     FILL(0, 128), RUN, {.what = JUMP, .n_rows = 262080}, FILL(0, 2), RUN, NEXT(0), RUN, {0}};
 // clang-format on
@@ -79,6 +82,10 @@ static const attention_case cases[] = {
     {"27b mixed", &qwen_27b, mixed, .fp8_output = true, .sharp = true},
     {"27b fp8 cache", &qwen_27b, mixed, .fp8_cache = true},
     {"27b long", &qwen_27b, long_prompts, .sharp = true},
+    {"cuda_turns of 27b", &qwen_27b, turns, .fp8_output = true, .sharp = true},
+    {"cuda_turns of qwen3", &qwen3, turns, .fp8_cache = true},
+    {"cuda_turns of group 1", &group_1, turns, .fp8_output = true},
+    {"cuda_turns of smollm2", &smollm2, .script = turns},
     {"tiny uneven", &qwen_tiny, uneven, .sharp = true},
     {"tiny huge pool", &qwen_tiny, chunks_then_decodes, .huge_pool = true},
     {"qwen3 mixed", &qwen3, mixed, .fp8_output = true},
