@@ -5,10 +5,8 @@
 namespace {
 
 // Prefills run in rounds, so that one round's chunks are made while the round before is scanned.
-constexpr int ROUND_CHUNKS = 32;
-
 int round_capacity(const device *d) {
-    return min_int(ROUND_CHUNKS, d->options.max_rows / CHUNK + d->options.max_seqs);
+    return min_int(Round::MAX_CHUNKS, d->options.max_rows / CHUNK + d->options.max_seqs);
 }
 
 int64_t round_bytes(const device *d, const delta_layer &layer) {
@@ -19,39 +17,57 @@ int64_t round_bytes(const device *d, const delta_layer &layer) {
 // Walks through the rows of a step's prefills.
 struct Cursor {
     const batch *b;
-    int seq, n_done;
+    int seq, n_done = 0, checkpoint = 0;
 
     bool at_end() const { return seq == b->n_seqs; }
+    bool has_checkpoint() const {
+        return checkpoint < b->n_checkpoints && b->host_checkpoints[checkpoint].seq == seq;
+    }
+    char *slot_at(int slot) const { return b->pool + slot * b->page_bytes; }
 
-    Piece take(int first_chunk, int max_chunks) {
+    ChunkRows take_chunk(const step_seq &from, int n_before) {
+        ChunkRows chunk = {n_done - n_before, min_int(from.n_rows - n_done, CHUNK)};
+        if (has_checkpoint()) {
+            const step_checkpoint &next = b->host_checkpoints[checkpoint];
+            const int distance = next.position - from.position - n_done;
+            if (distance <= chunk.n_rows) {
+                chunk = {chunk.start, distance, slot_at(next.slot)};
+                checkpoint++;
+            }
+        }
+        n_done += chunk.n_rows;
+        return chunk;
+    }
+
+    void add_piece(Round &round, int capacity) {
         const step_seq &from = b->host_seqs[seq];
-        const int n_rows = min_int(from.n_rows - n_done, max_chunks * CHUNK);
-        const Piece piece = {.slot = from.seat < 0 ? nullptr : b->pool + from.slot * b->page_bytes,
-                             .first_row = from.first_row + n_done,
-                             .n_rows = n_rows,
-                             .position = from.position + n_done,
-                             .n_before = n_done,
-                             .first_chunk = first_chunk,
-                             .is_last = n_done + n_rows == from.n_rows};
-        n_done = piece.is_last ? 0 : n_done + n_rows;
+        Piece &piece = round.pieces[round.n_pieces++];
+        piece = {.slot = from.seat < 0 ? nullptr : slot_at(from.slot),
+                 .first_row = from.first_row + n_done,
+                 .position = from.position + n_done,
+                 .n_before = n_done,
+                 .first_chunk = round.n_chunks};
+        while (!piece.is_last && round.n_chunks < capacity) {
+            round.chunks[round.n_chunks++] = take_chunk(from, piece.n_before);
+            piece.is_last = n_done == from.n_rows && !has_checkpoint();
+        }
+        piece.n_rows = n_done - piece.n_before;
+        piece.n_chunks = round.n_chunks - piece.first_chunk;
+        n_done = piece.is_last ? 0 : n_done;
         seq += piece.is_last;
-        return piece;
     }
 };
 
 void launch_prefills(CudaDevice *d, const DeltaCall &call, const batch *b) {
     const int capacity = round_capacity(d);
-    Cursor cursor = {b, b->n_decodes, 0};
+    Cursor cursor = {b, b->n_decodes};
     for (int index = 0; !cursor.at_end(); index++) {
         Round round = {};
         round.keys = reinterpret_cast<KeyTiles *>(static_cast<char *>(d->scratch) +
                                                   index % 2 * round_bytes(d, call.layer));
         round.values = reinterpret_cast<ValueTiles *>(round.keys + capacity * call.layer.n_key_heads);
-        while (!cursor.at_end() && round.n_chunks < capacity && round.n_pieces < Round::MAX_PIECES) {
-            const Piece piece = cursor.take(round.n_chunks, capacity - round.n_chunks);
-            round.pieces[round.n_pieces++] = piece;
-            round.n_chunks += ceil_div(piece.n_rows, CHUNK);
-        }
+        while (!cursor.at_end() && round.n_chunks < capacity && round.n_pieces < Round::MAX_PIECES)
+            cursor.add_piece(round, capacity);
         launch_delta_chunks(d, call, round, {.beside_scan = index > 0});
         launch_delta_scan(d, call, round);
     }

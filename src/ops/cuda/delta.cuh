@@ -17,6 +17,12 @@ struct Head {
     int key, value;
 };
 
+struct Record {
+    float4 key[HEAD_QUADS], change[HEAD_QUADS]; // state = decay * state + key change^T
+    float decay, unused[3];
+};
+static_assert(sizeof(Record) == DELTA_RECORD_FLOATS * sizeof(float));
+
 struct DeltaLayer : delta_layer {
     __host__ __device__ int group() const { return n_value_heads / n_key_heads; }
     __device__ int n_channels() const { return (2 * n_key_heads + n_value_heads) * DELTA_HEAD; }

@@ -23,13 +23,24 @@ union Shared {
 struct Chunk {
     const DeltaCall &call;
     const Piece &piece;
-    int start; // within the piece
-    const int n_rows = min(piece.n_rows - start, CHUNK), first_row = piece.first_row + start;
+    const ChunkRows &rows;
+    const int n_rows = rows.n_rows, first_row = piece.first_row + rows.start;
+    const int lowest = -(rows.start + piece.n_before); // the sequence's first row in the step
 
-    // The convolution's input at a row before the step's first.
+    // The convolution's input at a row below the lowest.
     __device__ float4 from_ring(int row, int column) const {
-        const int position = piece.position + row;
+        const int position = piece.position + rows.start + row;
         return position < 0 ? float4{} : __ldcg(call.layer.ring(piece.slot, position, column));
+    }
+
+    // Each of the first warps gives the checkpoint one of the inputs before it.
+    __device__ void leave_history(const uint2 *first_input, int column) const {
+        const int row = n_rows - HISTORY + (int)threadIdx.x / 32,
+                  position = piece.position + rows.start + row;
+        if (row < n_rows && position >= 0)
+            *call.layer.ring(rows.checkpoint, position, column) =
+                row < lowest ? from_ring(row, column)
+                             : unpack_bf16(__ldcg(first_input + row * (call.qkvz.width / 4)));
     }
 
     // Each warp convolves its 16 rows, and gives them to store(row, column within the head, four values).
@@ -37,7 +48,6 @@ struct Chunk {
     __device__ void convolve_rows(int part, Head head, Store store) const {
         const int top = threadIdx.x / 32 * WARP_ROWS, within = threadIdx.x % 32 * 4;
         const int column = call.layer.column(part, head) + within;
-        const int lowest = -(start + piece.n_before);
         float4 taps[DELTA_CONV], inputs[HISTORY + WARP_ROWS];
 #pragma unroll
         for (int i = 0; i < DELTA_CONV; i++)
@@ -53,10 +63,11 @@ struct Chunk {
 #pragma unroll
         for (int i = 0; i < HISTORY; i++)
             inputs[i] = unpack_bf16(packed[i]);
-        if (top == lowest)
+        if (top - HISTORY < lowest)
 #pragma unroll
             for (int i = 0; i < HISTORY; i++)
-                inputs[i] = from_ring(i - HISTORY, column);
+                if (i - HISTORY < lowest)
+                    inputs[i] = from_ring(i - HISTORY, column);
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; i++) {
             inputs[HISTORY + i] = unpack_bf16(packed[HISTORY + i]);
@@ -65,6 +76,8 @@ struct Chunk {
             store(top + i, within,
                   top + i < n_rows ? uint2{pack_fp16(x.x, x.y), pack_fp16(x.z, x.w)} : uint2{});
         }
+        if (rows.checkpoint)
+            leave_history(from, column);
     }
 
     __device__ float gate(int row, int column) const {
@@ -260,7 +273,7 @@ __global__ __launch_bounds__(WARPGROUP,
     const Piece *piece = round.pieces + round.n_pieces - 1;
     while (piece->first_chunk > index)
         piece--;
-    const Chunk chunk = {call, *piece, (index - piece->first_chunk) * CHUNK};
+    const Chunk chunk = {call, *piece, round.chunks[index]};
     turn.begin();
     if (piece->slot && is_key)
         prepare_key_head(chunk, {head, head * layer.group()}, round.keys[tile],

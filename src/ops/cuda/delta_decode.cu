@@ -15,12 +15,6 @@ static_assert(WARPS >= MAX_DECODE_ROWS, "each row is finished by a warp of its o
 constexpr int TILE_QUADS = 16;
 using StateTile = float4[TILE_QUADS];
 
-struct Record {
-    float4 key[HEAD_QUADS], change[HEAD_QUADS]; // state = decay * state + key change^T
-    float decay, unused[3];
-};
-static_assert(sizeof(Record) == DELTA_RECORD_FLOATS * sizeof(float));
-
 // A block works out all its tasks at its start, one in each lane, which keeps divisions out of its loop.
 constexpr int MAX_TASKS = 32;
 

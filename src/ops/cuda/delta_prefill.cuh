@@ -7,7 +7,8 @@
 //   next S = exp(G_last) S + K^T diag(exp(G_last - G)) U
 //
 // delta_chunks.cu makes all that does not depend on S, for all chunks at once. delta_scan.cu then carries S
-// through them. Rows past a sequence's end are zeros that neither decay nor change the state.
+// through them. A chunk is cut short at a checkpoint or at the sequence's end, and filled up with rows of
+// zeros that neither decay nor change the state.
 //
 // Sums and the state are FP32, and operands FP16. That is as fast as BF16 and eight times as exact, which
 // counts when keys are alike and large terms cancel. No operand is above 1 but those of the size of V.
@@ -67,18 +68,24 @@ struct ValueTiles {
 struct Piece {
     char *slot; // NULL for padding
     int first_row, n_rows, position;
-    int n_before; // the sequence's rows in earlier pieces of this step: whole chunks
-    int first_chunk;
+    int n_before; // the sequence's rows in earlier pieces of this step
+    int first_chunk, n_chunks;
     bool is_last;
+};
+
+struct ChunkRows {
+    int start, n_rows; // within the piece
+    char *checkpoint;  // a slot that gets the state after these rows, or NULL
 };
 
 // The work of one pair of launches.
 struct Round {
-    static constexpr int MAX_PIECES = 16;
+    static constexpr int MAX_PIECES = 16, MAX_CHUNKS = 32;
     KeyTiles *keys;     // [n_chunks][n_key_heads]
     ValueTiles *values; // [n_chunks][n_value_heads]
     int n_chunks, n_pieces;
     Piece pieces[MAX_PIECES];
+    ChunkRows chunks[MAX_CHUNKS];
 };
 
 // Both read the plain form of the call's inputs.

@@ -157,16 +157,23 @@ __device__ void advance(State &state, Stage &stage) {
     pin_registers(state[0]), pin_registers(state[1]);
 }
 
-__device__ void carry_state(Shared &s, const Piece &piece, float *stored) {
+__device__ void carry_state(Shared &s, const Piece &piece, const ChunkRows *chunks, const DeltaLayer &layer,
+                            int head) {
     State state = {};
+    const auto store = [&](char *slot) {
+        for_state(state, layer.state(slot, head), [](float x, float *to) { *to = x; });
+    };
     if (piece.position > 0)
-        for_state(state, stored, [](float &x, const float *from) { x = __ldcg(from); });
-    for (int chunk = 0; chunk * CHUNK < piece.n_rows; chunk++) {
+        for_state(state, layer.state(piece.slot, head),
+                  [](float &x, const float *from) { x = __ldcg(from); });
+    for (int chunk = 0; chunk < piece.n_chunks; chunk++) {
         barrier_wait(shared_address(&s.fetched[chunk % STAGES]), chunk / STAGES % 2);
         advance(state, s.stages[chunk % STAGES]);
         barrier_arrive(shared_address(&s.computed[chunk % STAGES]));
+        if (chunks[chunk].checkpoint)
+            store(chunks[chunk].checkpoint);
     }
-    for_state(state, stored, [](float x, float *to) { *to = x; });
+    store(piece.slot);
 }
 
 struct Writer {
@@ -180,7 +187,7 @@ struct Writer {
     const int thread = threadIdx.x - CARRIERS, top = thread / 8, within = thread % 8 * 8;
 
     __device__ void fetch(int chunk) const {
-        if (thread != 0 || chunk * CHUNK >= piece.n_rows)
+        if (thread != 0 || chunk >= piece.n_chunks)
             return;
         const DeltaLayer &layer = call.layer;
         const int index = piece.first_chunk + chunk;
@@ -244,7 +251,7 @@ struct Writer {
             out.scale(row, head.value * DELTA_HEAD) = band_scale;
     }
 
-    __device__ void write_row(int pass, int row, const Packed &raw) const {
+    __device__ void write_row(int pass, const ChunkRows &rows, const Packed &raw) const {
         finish_copies_but<PASSES - 1>();
         const Packed z = {s.gates[pass][0][thread], s.gates[pass][1][thread]};
         float4 gated[4];
@@ -260,9 +267,10 @@ struct Writer {
         for (int distance = 4; distance; distance /= 2)
             largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, distance));
         const float scale = quick_rsqrt(octet_sum(squares) * (1.0f / DELTA_HEAD) + call.layer.out_norm.eps);
-        start_gate(pass, row + CHUNK);
-        if (row < piece.n_rows)
-            store(piece.first_row + row, gated, scale, largest);
+        const int row = pass * PASS_ROWS + top;
+        start_gate(pass, rows.start + rows.n_rows + row);
+        if (row < rows.n_rows)
+            store(piece.first_row + rows.start + row, gated, scale, largest);
     }
 
     __device__ void write_chunk(int chunk) const {
@@ -278,7 +286,7 @@ struct Writer {
         fetch(chunk + STAGES);
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
-            write_row(pass, chunk * CHUNK + pass * PASS_ROWS + top, raw[pass]);
+            write_row(pass, round.chunks[piece.first_chunk + chunk], raw[pass]);
     }
 
     __device__ void run() const {
@@ -291,7 +299,7 @@ struct Writer {
                 call.layer.out_norm.weight + top / 2 * 64 + within + top % 2 * 4);
         extend_ring();
 #pragma unroll 1
-        for (int chunk = 0; chunk * CHUNK < piece.n_rows; chunk++)
+        for (int chunk = 0; chunk < piece.n_chunks; chunk++)
             write_chunk(chunk);
         finish_copies();
     }
@@ -315,7 +323,7 @@ __global__ __launch_bounds__(THREADS, 1) void delta_scan(const __grid_constant__
         write_zeros(call.out, piece.first_row, piece.n_rows, head.value);
     } else if (threadIdx.x < CARRIERS) {
         grow_registers<CARRIER_REGISTERS>();
-        carry_state(s, piece, call.layer.state(piece.slot, head.value));
+        carry_state(s, piece, round.chunks + piece.first_chunk, call.layer, head.value);
     } else {
         shrink_registers<WRITER_REGISTERS>();
         Writer{s, call, round, piece, head}.run();

@@ -18,7 +18,7 @@ struct Allocation {
     Allocation *next;
 };
 
-static void *keep(CudaDevice *d, void *pointer, void (*release)(void *)) {
+void *keep(CudaDevice *d, void *pointer, void (*release)(void *)) {
     auto *kept = static_cast<Allocation *>(xmalloc(sizeof(Allocation)));
     *kept = {pointer, release, d->allocations};
     d->allocations = kept;
@@ -153,6 +153,8 @@ static void cuda_close(device *base) {
     cudaFree(d->scratch);
     for (cudaEvent_t fence : d->fences)
         cudaEventDestroy(fence);
+    for (cudaStream_t lane : d->copy_lanes)
+        cudaStreamDestroy(lane);
     cudaStreamDestroy(d->stream);
     free(d);
 }
@@ -166,19 +168,6 @@ static int64_t cuda_free_bytes(device *d) {
 static void *cuda_alloc(device *d, int64_t bytes) {
     auto address = reinterpret_cast<int64_t>(alloc_on_device(as_cuda(d), bytes + CACHE_ALIGNMENT));
     return reinterpret_cast<void *>(round_up_i64(address, CACHE_ALIGNMENT));
-}
-
-static void *cuda_alloc_host(device *d, int64_t bytes) {
-    void *pointer;
-    if (cudaMallocHost(&pointer, bytes) != cudaSuccess)
-        return nullptr;
-    return keep(as_cuda(d), pointer, [](void *p) { cudaFreeHost(p); });
-}
-
-static void cuda_copy(device *base, void *to, const void *from, int64_t bytes) {
-    CudaDevice *d = as_cuda(base);
-    CUDA_CHECK(d, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, d->stream));
-    d->next_waits = true;
 }
 
 static bool cuda_finish_loading(device *base, kaon_error *err) {
@@ -232,6 +221,8 @@ static constexpr device_ops make_ops() {
     ops.alloc = cuda_alloc;
     ops.alloc_host = cuda_alloc_host;
     ops.copy = cuda_copy;
+    ops.new_mark = cuda_new_mark;
+    ops.copy_beside = cuda_copy_beside;
     ops.load_matrix = cuda_load_matrix;
     ops.new_activation = cuda_new_activation;
     ops.prepare_delta = cuda_prepare_delta;
@@ -252,6 +243,7 @@ static constexpr device_ops make_ops() {
     ops.linear_pair = cuda_linear_pair;
     ops.linear_swiglu = cuda_linear_swiglu;
     ops.delta_net = cuda_delta_net;
+    ops.delta_fold = cuda_delta_fold;
     ops.prepare_attention = cuda_prepare_attention;
     ops.attention = cuda_attention;
     ops.sample = cuda_sample;
@@ -294,6 +286,8 @@ device *cuda_device_open(const device_options *options, kaon_error *err) {
     d->n_sms = gpu.multiProcessorCount;
     snprintf(d->name, sizeof d->name, "%.90s", gpu.name);
     CUDA_CHECK(d, cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking));
+    for (cudaStream_t &lane : d->copy_lanes)
+        CUDA_CHECK(d, cudaStreamCreateWithFlags(&lane, cudaStreamNonBlocking));
     for (cudaEvent_t &fence : d->fences)
         CUDA_CHECK(d, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming));
     if (still_alive(d, err))

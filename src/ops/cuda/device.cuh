@@ -68,7 +68,7 @@ struct uploader;
 struct Blas;
 
 struct CudaDevice : device {
-    cudaStream_t stream;
+    cudaStream_t stream, copy_lanes[COPY_LANES];
     cudaEvent_t fences[2];
     int n_sms;
     int n_dummy_parts;
@@ -104,6 +104,8 @@ inline int padded_rows(int n_rows) {
 bool cuda_check(CudaDevice *d, cudaError_t status, const char *what);
 #define CUDA_CHECK(d, call) cuda_check(d, call, #call)
 
+// Releases the pointer when the device closes, and returns it.
+void *keep(CudaDevice *d, void *pointer, void (*release)(void *));
 // Arbitrary device memory, and zeroed host memory, that live as long as the device. NULL when memory is
 // short.
 void *alloc_on_device(CudaDevice *d, int64_t bytes);

@@ -9,6 +9,12 @@ void cuda_attention(device *d, activation *out, unsigned feeds, activation *qkv,
 bool cuda_prepare_delta(device *d, const delta_layer *layer, kaon_error *err);
 void cuda_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
                     const delta_layer *layer, const batch *b);
+void cuda_delta_fold(device *d, char *slot, const delta_layer *layer, int32_t n_records);
+
+void *cuda_alloc_host(device *d, int64_t bytes);
+void cuda_copy(device *d, void *to, const void *from, int64_t bytes);
+void *cuda_new_mark(device *d);
+bool cuda_copy_beside(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies);
 
 void cuda_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows);
 void cuda_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,

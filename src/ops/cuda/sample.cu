@@ -214,12 +214,13 @@ __device__ float report_top(Row &row, uint64_t best, int n_top, kaon_token *out)
     return log_mass;
 }
 
-// Applies bias, bans and penalties. Returns whether there were any.
+// Applies bias, bans, the mask and penalties. Returns whether there were any.
 __device__ bool adjust(Row &row, const step_tables &t, const step_seq &seq, int batch_row) {
     const step_sampling &s = seq.sampling;
     const int32_t *words = t.step.words;
     const int n_banned = t.step.positions[batch_row] + 1 < s.banned_until ? s.n_banned : 0;
-    if (!s.n_bias && !n_banned && !has_penalties(&s))
+    const uint32_t *mask = token_mask(&t, &seq, batch_row);
+    if (!s.n_bias && !n_banned && !mask && !has_penalties(&s))
         return false;
     auto holds = [&](int token) { return token >= row.first && token < row.end; };
     for (int i = threadIdx.x; i < s.n_bias; i += THREADS)
@@ -230,6 +231,8 @@ __device__ bool adjust(Row &row, const step_tables &t, const step_seq &seq, int 
         if (holds(words[s.banned_at + i]))
             row.logits[words[s.banned_at + i]] = -INFINITY;
     __syncthreads();
+    if (mask)
+        row.each([&](int token, float x) { row.logits[token] = mask_allows(mask, token) ? x : -INFINITY; });
     if (!has_penalties(&s))
         return true;
     const uint32_t *seen = seen_by(&t, &seq);

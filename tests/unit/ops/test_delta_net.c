@@ -18,11 +18,17 @@ enum { PADDING_PREFILL_ROWS = 67, RESTART_ROWS = 2 };
 /* Three bits of mantissa round by 2.7e-2. */
 #define FP8_TOLERANCE 4e-2
 
+/* In a step, a sequence's first n_rows leave a checkpoint. It becomes the state of another, its heir. */
+typedef struct {
+    int step, seq, n_rows, heir;
+} bequest;
+
 typedef struct {
     const char *name;
     int key_heads, value_heads; /* 2 and 6 unless given */
     int decode_rows;            /* 1 unless given */
     int steps[MAX_STEPS][MAX_SEQS];
+    bequest checkpoints[MAX_SEQS]; /* in the order of a plan's */
     int n_rounds;    /* then so many times: the last step, which only decodes, with other rows kept */
     float log_rate;  /* the middle of A_log */
     int value_shift; /* the inputs of v are multiplied by 2 to this power */
@@ -69,6 +75,30 @@ static const delta_case cases[] = {
                {DECODE, DECODE, 100, PADDING_PREFILL, 3},
                {RESTART, DECODE, DECODE, PADDING, 1},
                {DECODE, DECODE, DECODE, 0, DECODE}}},
+    {"checkpoints at awkward rows", .decode_rows = 2, .log_rate = -4,
+     .steps = {{200}, {3, 1, 2, 70, 3, 1, DECODE, DECODE, 2, 5}},
+     .checkpoints = {{0, 0, 1, 1},
+                     {0, 0, 2, 2},
+                     {0, 0, 3, 3},
+                     {0, 0, 67, 4},
+                     {0, 0, 128, 5},
+                     {0, 0, 129, 6},
+                     {0, 0, 199, 7},
+                     {0, 0, 200, 8},
+                     {0, 0, 200, 9}}},
+    {"checkpoints that need the old window", .decode_rows = 4, .log_rate = -4,
+     .steps = {{9, 1, 5}, {DECODE, 2, 40, [9] = PADDING_PREFILL}, {[3] = 4, DECODE, 4, DECODE, 1, 3}},
+     .checkpoints = {{1, 1, 1, 3}, {1, 1, 2, 4}, {1, 2, 1, 5}, {1, 2, 2, 6}, {1, 2, 16, 7}, {1, 2, 17, 8}}},
+    {"checkpoints in a long prefill", .key_heads = 1, .value_heads = 2, .log_rate = -5,
+     .steps = {{2200, 70}, {DECODE, DECODE, 3, 3, DECODE, 3, 3, 3}},
+     .checkpoints =
+         {{0, 0, 1984, 2}, {0, 0, 1985, 3}, {0, 0, 1986, 4}, {0, 0, 2195, 5}, {0, 1, 64, 6}, {0, 1, 65, 7}}},
+    {"prefills after folding", .decode_rows = 4, .log_rate = -4,
+     .steps = {{DECODE, 30, DECODE},
+               {DECODE, DECODE, 1},
+               {DECODE, DECODE, DECODE},
+               {2, 70, DECODE},
+               {DECODE, DECODE, 5}}},
     {"nothing but padding", .steps = {{PADDING, PADDING}, {PADDING_PREFILL}}},
     {"slow decay", .decode_rows = 2, .steps = {{500}, {DECODE}}, .n_rounds = 20, .log_rate = -12},
     {"fast decay", .decode_rows = 4, .steps = {{150}, {DECODE}}, .n_rounds = 8, .log_rate = 4},
@@ -107,7 +137,7 @@ typedef struct {
     activation *qkvz, *gates, *out;
     char *pool;
     int64_t slot_bytes, region_bytes[3];
-    int n_seqs;
+    int n_seqs, n_steps;
     sequence seqs[MAX_SEQS];
     void *graph;
     batch captured;
@@ -285,6 +315,10 @@ static step_seq plan_sequence(rig *r, int index, int action) {
         harness_wait(r->d);
         free(zeros);
     }
+    if (action > 0 && s->n_records) {
+        r->d->ops->delta_fold(r->d, r->pool + index * r->slot_bytes, &r->layer, s->n_records);
+        s->n_records = 0;
+    }
     s->was_prefilled |= !pads && !decodes;
     return (step_seq){.seat = pads ? -1 : index,
                       .slot = first_slot(r) + index,
@@ -297,6 +331,7 @@ static step_seq plan_sequence(rig *r, int index, int action) {
 /* One step's inputs and results on the host. */
 typedef struct {
     step_seq seqs[MAX_SEQS];
+    step_checkpoint checkpoints[MAX_SEQS];
     batch b;
     float *qkvz, *gates, *want, *got;
 } step;
@@ -330,6 +365,26 @@ static void make_inputs(rig *r, step *s) {
     }
 }
 
+static void plan_checkpoints(const rig *r, step *s) {
+    s->b.host_checkpoints = s->checkpoints;
+    for (const bequest *c = r->c.checkpoints; c->n_rows; c++)
+        for (int i = 0; c->step == r->n_steps && i < s->b.n_seqs; i++)
+            if (s->seqs[i].seat == c->seq)
+                s->checkpoints[s->b.n_checkpoints++] = (step_checkpoint){
+                    .seq = i, .position = s->seqs[i].position + c->n_rows, .slot = first_slot(r) + c->heir};
+}
+
+static void bequeath(rig *r, const step *s, const step_seq *seq, int position) {
+    for (const step_checkpoint *c = s->checkpoints; c < s->checkpoints + s->b.n_checkpoints; c++) {
+        if (&s->seqs[c->seq] != seq || c->position != position)
+            continue;
+        sequence *heir = &r->seqs[c->slot - first_slot(r)];
+        free(heir->memory.state);
+        *heir =
+            (sequence){new_memory(r, &r->seqs[seq->seat].memory), .length = position, .was_prefilled = true};
+    }
+}
+
 /* Runs all rows of a sequence, and remembers a seeded number of a decode's. */
 static void run_reference(rig *r, step *s, const step_seq *seq) {
     sequence *kept = &r->seqs[seq->seat];
@@ -341,6 +396,7 @@ static void run_reference(rig *r, step *s, const step_seq *seq) {
             m = new_memory(r, &m);
         reference_token(r, s->want + row * r->out_width, m, s->qkvz + row * r->in_width,
                         s->gates + row * r->gates->width);
+        bequeath(r, s, seq, seq->position + i + 1);
     }
     if (m.state != kept->memory.state)
         free(m.state);
@@ -413,16 +469,23 @@ static char *read_pool(rig *r) {
     return bytes;
 }
 
-/* Only the regions of the step's real sequences may differ from `before`. */
+static void excuse_slot(rig *r, int slot, char *after, const char *before) {
+    int64_t offsets[] = {r->layer.state_offset, r->layer.records_offset, r->layer.conv_offset};
+    for (int i = 0; i < COUNT_OF(offsets); i++) {
+        int64_t at = (slot - first_slot(r)) * r->slot_bytes + offsets[i];
+        add_to_digest(r, after + at, r->region_bytes[i]);
+        memcpy(after + at, before + at, (size_t)r->region_bytes[i]);
+    }
+}
+
+/* Only the regions of the step's real sequences and checkpoints may differ from `before`. */
 static void check_pool(rig *r, const step *s, const char *before) {
     char *after = read_pool(r);
-    int64_t offsets[] = {r->layer.state_offset, r->layer.records_offset, r->layer.conv_offset};
     for (const step_seq *seq = s->seqs; seq < s->seqs + s->b.n_seqs; seq++)
-        for (int i = 0; seq->seat >= 0 && i < COUNT_OF(offsets); i++) {
-            int64_t at = seq->seat * r->slot_bytes + offsets[i];
-            add_to_digest(r, after + at, r->region_bytes[i]);
-            memcpy(after + at, before + at, (size_t)r->region_bytes[i]);
-        }
+        if (seq->seat >= 0)
+            excuse_slot(r, seq->slot, after, before);
+    for (int i = 0; i < s->b.n_checkpoints; i++)
+        excuse_slot(r, s->checkpoints[i].slot, after, before);
     assert_int_equal(memcmp(after, before, (size_t)(r->n_seqs * r->slot_bytes)), 0);
     free(after);
 }
@@ -438,6 +501,7 @@ static void run_step(rig *r, const int *actions) {
     s.b.page_bytes = r->slot_bytes;
     s.b.n_pages = first_slot(r) + r->n_seqs;
     s.b.pool = r->pool - first_slot(r) * r->slot_bytes;
+    plan_checkpoints(r, &s);
     make_inputs(r, &s);
     s.want = xcalloc((size_t)s.b.n_rows * r->out_width, sizeof(float));
     s.got = random_floats(0, (s.b.n_rows + 1LL) * r->out_width, NAN, 0);
@@ -455,6 +519,7 @@ static void run_step(rig *r, const int *actions) {
     free(s.gates);
     free(s.want);
     free(s.got);
+    r->n_steps++;
 }
 
 /* Returns a digest of every result and of every byte written to the pool. */
@@ -462,11 +527,11 @@ static uint64_t run_case(const delta_case *c) {
     static const int nothing[MAX_SEQS];
     rig r;
     open_rig(&r, c);
-    int n_steps = 0;
-    while (n_steps < MAX_STEPS && memcmp(c->steps[n_steps], nothing, sizeof nothing) != 0)
-        run_step(&r, c->steps[n_steps++]);
+    while (r.n_steps < MAX_STEPS && memcmp(c->steps[r.n_steps], nothing, sizeof nothing) != 0)
+        run_step(&r, c->steps[r.n_steps]);
+    const int *last = c->steps[r.n_steps - 1];
     for (int round = 0; round < c->n_rounds; round++)
-        run_step(&r, c->steps[n_steps - 1]);
+        run_step(&r, last);
     close_rig(&r);
     return r.digest;
 }

@@ -5,7 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SEQS = 256, MAX_WORDS = 64, POSITION = 100, LARGE_VOCAB = 248320 };
+enum {
+    MAX_SEQS = 256,
+    POSITION = 100,
+    LARGE_VOCAB = 248320,
+    MASKS_AT = 63,
+    N_MASKS = 3,
+    MAX_WORDS = MASKS_AT + N_MASKS * LARGE_VOCAB / 32
+};
 
 static const step_sampling plain = {
     .temperature = 1, .top_p = 1, .repetition_penalty = 1, .top_logprobs = -1};
@@ -89,6 +96,9 @@ static ranked *rank_tokens(const scene *s, const step_sampling *o, int row) {
         for (int i = 0; i < o->n_banned; i++)
             if (s->words[o->banned_at + i] == token && POSITION + row + 1 < o->banned_until)
                 logit = -INFINITY;
+        const uint32_t *masks = (const uint32_t *)s->words + o->masks_at;
+        if (row < o->n_masks && !(masks[row * ((s->vocab_size + 31) / 32) + token / 32] & 1u << token % 32))
+            logit = -INFINITY;
         uint32_t generated = s->seen[token] & ~SEEN_IN_PROMPT;
         for (int i = 0; i < row; i++)
             generated += s->drafts[i] == token;
@@ -297,6 +307,55 @@ static void logprobs_are_raw_and_scored_rows_keep_their_token(void **state) {
     }
 }
 
+/* The masks allow about half of the tokens, one in 32, and only the last. A fourth row has none. */
+static scene *masked_scene(int32_t vocab_size) {
+    scene *s = scene_new(vocab_size, 3, 0);
+    uint32_t *masks = (uint32_t *)s->words + MASKS_AT;
+    int32_t n_words = mask_words(vocab_size);
+    for (int32_t i = 0; i < n_words; i++) {
+        masks[i] = (uint32_t)mix64((uint64_t)i);
+        masks[n_words + i] = 1u << mix64((uint64_t)i) % 32;
+    }
+    masks[N_MASKS * n_words - 1] = 1u << (vocab_size - 1) % 32;
+    return s;
+}
+
+static void each_picking_row_obeys_its_mask(void **state) {
+    (void)state;
+    static const int32_t sizes[] = {1004, 1004, 1004, 49152, LARGE_VOCAB};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        scene *s = masked_scene(sizes[i]);
+        step_sampling o = plain;
+        o.temperature = i ? 1 : 0, o.top_k = i > 1 ? 20 : 0, o.top_p = i > 1 ? 0.9f : 1;
+        o.repetition_penalty = i == 3 ? 1.3f : 1, o.masks_at = MASKS_AT, o.n_masks = N_MASKS;
+        for (uint64_t seed = 0; seed < 8; seed++)
+            add_decode(s, o, seed, N_MASKS + 1);
+        run_scene(s);
+        check_draws(s);
+        assert_int_equal(s->outputs[N_MASKS - 1].token, sizes[i] - 1);
+        scene_free(s);
+    }
+}
+
+static void a_mask_spares_scored_rows_and_logprobs(void **state) {
+    (void)state;
+    enum { VOCAB = 1004, SCORED = 5 };
+    scene *s = masked_scene(VOCAB);
+    ranked *order = rank_tokens(s, &plain, 0);
+    memcpy(s->words, (const int32_t[]){1, 2, SCORED, NO_TOKEN}, 4 * sizeof(int32_t));
+    step_seq *prefill = add_decode(s, plain, 0, 3);
+    prefill->tokens_at = 0, prefill->n_outputs = 2, prefill->sampling.top_logprobs = 1;
+    prefill->sampling.masks_at = MASKS_AT + (N_MASKS - 1) * mask_words(VOCAB), prefill->sampling.n_masks = 1;
+    run_scene(s);
+    double log_total = order[0].logit + log(total_weight(order, VOCAB, 1));
+    assert_int_equal(s->outputs[0].token, SCORED);
+    assert_int_equal(s->outputs[1].token, VOCAB - 1);
+    assert_int_equal(s->outputs[1].top[0].token, order[0].token);
+    assert_logprob(s->outputs[1].logprob, s->logits[VOCAB - 1] - log_total);
+    free(order);
+    scene_free(s);
+}
+
 static void broken_logits_give_no_token_and_padding_gives_0(void **state) {
     (void)state;
     static const float faults[] = {NAN, -NAN, INFINITY, -INFINITY};
@@ -378,6 +437,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(draws_match_and_cuts_fall_in_place),
         cmocka_unit_test(bias_bans_and_penalties_count_drafts),
         cmocka_unit_test(logprobs_are_raw_and_scored_rows_keep_their_token),
+        cmocka_unit_test(each_picking_row_obeys_its_mask),
+        cmocka_unit_test(a_mask_spares_scored_rows_and_logprobs),
         cmocka_unit_test(broken_logits_give_no_token_and_padding_gives_0),
         cmocka_unit_test(draws_follow_the_distribution),
         cmocka_unit_test(argmax_takes_the_lowest_id_and_is_always_valid),
