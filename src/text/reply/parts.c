@@ -3,7 +3,7 @@
 #include "base/memory.h"
 
 static void push(reply_parts *parts, reply_part part) {
-    if (parts->n == parts->capacity) {
+    if (!parts->items || parts->n == parts->capacity) {
         parts->capacity = parts->capacity * 2 + 4;
         parts->items = xrealloc(parts->items, (size_t)parts->capacity * sizeof *parts->items);
     }

@@ -20,13 +20,20 @@ enum { N_REPLIES = 3000, MAX_PIECES = 24, LONG_BYTES = 1 << 18 };
 static const char *const COMMON[] = {
     "<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ",    SPACES, "#", "#", "<", "</",
     "🦩",    "\xf0\x9f", "\"",          "\\",           "1",  "None", "[",    "]", "{", "}"};
-static const char *const XML[] = {
-    XML_HEAD,          XML_HEAD "<parameter=%>\n", "<function=f>",  "<function=",       ">",
-    "<parameter=%>\n", "<parameter=s>\n",          "<parameter=n>", "\n</parameter>\n", "</parameter>",
-    "</function>"};
+static const char *const XML[] = {XML_HEAD,
+                                  (XML_HEAD "<parameter=%>\n"),
+                                  "<function=f>",
+                                  "<function=",
+                                  ">",
+                                  "<parameter=%>\n",
+                                  "<parameter=s>\n",
+                                  "<parameter=n>",
+                                  "\n</parameter>\n",
+                                  "</parameter>",
+                                  "</function>"};
 static const char *const JSON[] = {
-    JSON_HEAD, JSON_HEAD "\"%\": ", "\"%\": \"", "\", \"%\": ", "\"s\": ",        ",",
-    ":",       "\\ud83e",           "\\udda9",   "}}",          "\"name\": \"f\""};
+    JSON_HEAD, (JSON_HEAD "\"%\": "), "\"%\": \"", "\", \"%\": ", "\"s\": ", ",", ":", "\\ud83e", "\\udda9",
+    "}}",      "\"name\": \"f\""};
 
 typedef struct {
     unsigned seed;
