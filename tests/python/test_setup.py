@@ -272,6 +272,20 @@ def test_skips_fail_only_where_they_are_forbidden(machine, report, text):
     assert "tests were skipped" in machine.make("test", "NO_SKIPS=1", ok=False)
 
 
+@pytest.mark.parametrize(
+    ("permitted", "flags"),
+    [("*", ["--net"]), ("--user*", ["--user", "--map-root-user", "--net"]), ("nothing", None)],
+)
+def test_agents_run_in_a_network_namespace_or_not_at_all(machine, permitted, flags):
+    machine.program("bin/ip")
+    machine.program("bin/unshare", f"[[ $* == {permitted} ]]")
+    said = machine.make("test-agents", f"AGENTS_VENV={machine.root}/venv", ok=bool(flags))
+    runs = [call[: call.index("sh")] for call in machine.calls("unshare") if "pytest" in call]
+    assert runs == ([flags] if flags else [])
+    assert not any("pytest" in call for call in machine.calls("python"))
+    assert flags or "never run with a network" in said
+
+
 def test_clean_removes_only_a_build_folder(machine):
     assert "is not a build folder" in machine.make("clean", ok=False)
     (machine.build / "CMakeFiles").mkdir()
