@@ -1,7 +1,7 @@
 """A real agent, the scripted server with Qwen3.8's template and vocabulary, and a recorder between them.
 
-The server says what the prompt's last [[...]] holds. So the first reply goes into the agent's task, and each
-later one into a file that the call before it prints: see Session.plant.
+Replies come from the server's option "rules", or from the prompt's last [[...]]. In the second way the first
+goes into the agent's task, and each later one into a file that the call before it prints: see Session.plant.
 """
 
 import fcntl
@@ -109,18 +109,17 @@ class Session:
     def project(self):
         return self.folder / "project"
 
-    @cached_property
-    def tokenizer(self):
-        return Tokenizer.from_file(str(self.folder / "model/tokenizer.json"))
-
     @property
     def prompts(self):
-        """The token ids of each prompt that reached the runner, which logs them as text."""
-        texts = map(json.loads, (self.folder / "prompts.jsonl").read_bytes().splitlines())
-        return [self.tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+        """The token ids of each prompt that reached the runner."""
+        return [json.loads(line) for line in (self.folder / "prompts.jsonl").read_text().splitlines()]
 
     def decode(self, ids):
         return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def tokenizer(self):
+        return Tokenizer.from_file(str(self.folder / "model/tokenizer.json"))
 
     def plant(self, name, script):
         """Leaves a later reply in the project, and gives the command that prints it."""
@@ -180,7 +179,7 @@ def session(build_dir, shared, folder, **options):
     defaults = {
         "names": [MODEL],
         "max_model_len": CONTEXT_TOKENS,
-        "prompt_log": str(folder / "prompts.jsonl"),
+        "token_log": str(folder / "prompts.jsonl"),
     }
     command = [build_dir / "drive_scripted_server", folder / "model", json.dumps(defaults | options)]
     with serving.start(command) as server, recording(server) as recorder:
