@@ -90,6 +90,8 @@ static bool load_members(engine_text *text, const model_text_source *source, kao
         return false;
     text->chat = chat_load(source->tokenizer_folder, text->tokenizer, options->chat_template,
                            options->default_chat_template_kwargs, err);
+    if (text->chat && options->parse_quoted_control_tokens)
+        chat_parse_quoted_control_tokens(text->chat);
     if (!text->chat || !read_generation_config(text, source->model_folder, err) ||
         !read_eos_ids(text, source->config, "config.json", err) ||
         !read_eos_ids(text, json_member(source->config, "text_config"), "config.json", err) ||

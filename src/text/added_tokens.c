@@ -66,6 +66,27 @@ int32_t added_tokens_find(const added_tokens *set, const char *text, size_t len)
     return token && matched == len ? token->id : -1;
 }
 
+size_t added_tokens_control_at(const added_tokens *set, const char *text, size_t len, int32_t *id) {
+    size_t matched = 0;
+    const added_token *token = match(set, text, len, &matched);
+    if (!token || !token->is_control)
+        return 0;
+    *id = token->id;
+    return matched;
+}
+
+static const added_token *match_unquoted(const added_tokens *set, const added_scan *scan, size_t start,
+                                         size_t *matched) {
+    const added_token *token = match(set, scan->text + start, scan->len - start, matched);
+    if (!token || !token->is_control || !scan->quoted)
+        return token;
+    size_t unquoted = 0;
+    while (unquoted < *matched && !scan->quoted[start + unquoted])
+        unquoted++;
+    *matched = 1;
+    return match(set, scan->text + start, unquoted, matched);
+}
+
 static bool touches_word(const added_scan *scan, size_t start, size_t end) {
     return (start > 0 && unicode_is_word(utf8_previous(scan->text, &start))) ||
            (end < scan->len && unicode_is_word(utf8_next(scan->text, &end)));
@@ -95,7 +116,7 @@ static void take(added_scan *scan, int32_t id, size_t start, size_t end) {
 void added_tokens_next(const added_tokens *set, added_scan *scan) {
     while (set->n_nodes && scan->searched < scan->len) {
         size_t start = scan->searched, matched = 1;
-        const added_token *token = match(set, scan->text + start, scan->len - start, &matched);
+        const added_token *token = match_unquoted(set, scan, start, &matched);
         size_t end = scan->searched = start + matched;
         if (token && !(token->single_word && touches_word(scan, start, end))) {
             take(scan, token->id, token->lstrip ? skip_spaces_back(scan, start) : start,

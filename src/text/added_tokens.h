@@ -4,6 +4,7 @@
 
 typedef struct {
     int32_t id;
+    bool is_control;     /* markup, which quoted text cannot make, as opposed to one more word */
     bool single_word;    /* only where no word character touches it */
     bool lstrip, rstrip; /* takes the white space on that side with it */
 } added_token;
@@ -21,9 +22,13 @@ void added_tokens_free(added_tokens *set);
 /* The id of exactly this text, or -1. */
 int32_t added_tokens_find(const added_tokens *set, const char *text, size_t len);
 
-/* A walk over one text, of valid UTF-8. Start with only text and len set. */
+/* The length of the control token that the text starts with, or 0. */
+size_t added_tokens_control_at(const added_tokens *set, const char *text, size_t len, int32_t *id);
+
+/* A walk over one text, of valid UTF-8. Start with only text, len and perhaps quoted set. */
 typedef struct {
     const char *text;
+    const char *quoted; /* [len] not 0 where a byte may be no part of a control token; or NULL */
     size_t len;
     size_t searched, taken;
     const char *plain; /* the result: ordinary text, perhaps none, ... */

@@ -4,7 +4,9 @@
 #include "base/numbers.h"
 #include "text/chat_files.h"
 #include "text/chat_messages.h"
-#include "text/unicode.h"
+#include "text/chat_replay.h"
+#include "text/chat_system.h"
+#include "text/chat_thinking.h"
 
 #include <string.h>
 
@@ -15,7 +17,17 @@ struct chat_renderer {
     const tokenizer *tokenizer;
     chat_files files;
     json_t *default_kwargs; /* or NULL */
+    chat_traits plain_traits, tool_traits;
+    bool parses_quoted;
 };
+
+/* One chat on its way through a template. */
+typedef struct {
+    const jinja_template *template;
+    const chat_traits *traits;
+    buffer text;
+    jinja_quotes quotes;
+} rendering;
 
 static bool check_kwargs(const json_t *kwargs, const char *field, kaon_error *err) {
     static const char *const reserved[] = {"messages", "tools", "chat_template", "add_generation_prompt",
@@ -37,15 +49,29 @@ static bool read_default_kwargs(chat_renderer *c, const char *text, kaon_error *
                              : refuse_field(err, field, "%s", err->message);
 }
 
+static void probe_templates(chat_renderer *c) {
+    json_t *variables = json_copy(c->files.special_tokens);
+    json_object_update(variables, c->default_kwargs);
+    chat_traits_probe(&c->plain_traits, c->files.plain, variables, c->tokenizer);
+    chat_traits_probe(&c->tool_traits, c->files.with_tools, variables, c->tokenizer);
+    json_decref(variables);
+}
+
 chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
                          const char *default_kwargs, kaon_error *err) {
     chat_renderer *c = xcalloc(1, sizeof *c);
     c->tokenizer = t;
     if (read_default_kwargs(c, default_kwargs, err) &&
-        chat_files_read(&c->files, folder, template_override, err))
+        chat_files_read(&c->files, folder, template_override, err)) {
+        probe_templates(c);
         return c;
+    }
     chat_free(c);
     return NULL;
+}
+
+void chat_parse_quoted_control_tokens(chat_renderer *c) {
+    c->parses_quoted = true;
 }
 
 void chat_free(chat_renderer *c) {
@@ -53,94 +79,117 @@ void chat_free(chat_renderer *c) {
         return;
     chat_files_free(&c->files);
     json_decref(c->default_kwargs);
+    chat_traits_free(&c->plain_traits);
+    chat_traits_free(&c->tool_traits);
     free(c);
 }
 
-/* Jansson counts references atomically, so threads may share the renderer's values. */
-static json_t *collect_variables(const chat_renderer *c, const chat_input *input, json_t *messages) {
-    json_t *tools = json_array_size(input->tools) ? (json_t *)input->tools : json_null();
-    json_t *variables = json_pack("{sO sO sn sb}", "messages", messages, "tools", tools, "documents",
-                                  "add_generation_prompt", input->add_generation_prompt);
-    const json_t *layers[] = {c->files.special_tokens, c->default_kwargs, input->kwargs};
-    for (int i = 0; i < COUNT_OF(layers); i++)
-        if (json_is_object(layers[i]))
-            json_object_update(variables, (json_t *)layers[i]);
-    return variables;
-}
-
-static size_t without_trailing_space(const char *text, size_t len) {
-    for (size_t at = len; at > 0 && jinja_is_space(utf8_previous(text, &at));)
-        len = at;
-    return len;
-}
-
-static bool holds_stripped(const char *text, size_t len, const json_t *content) {
-    const char *wanted = json_string_value(content);
-    size_t start = 0, end = without_trailing_space(wanted, json_string_length(content));
-    for (size_t at = 0; at < end && jinja_is_space(utf8_next(wanted, &at));)
-        start = at;
-    return memmem(text, len, wanted + start, end - start) != NULL;
-}
-
-static bool cut_at_marker(buffer *out, size_t start, const json_t *content, kaon_error *err) {
-    const size_t marker_len = strlen(CONTINUE_MARKER);
-    const char *text = out->data + start, *end = out->data + out->len, *last = NULL;
-    for (const char *at = text; (at = memmem(at, (size_t)(end - at), CONTINUE_MARKER, marker_len)); at++)
-        last = at;
-    if (!last || !holds_stripped(text, out->len - start, content)) {
-        buffer_truncate(out, start);
-        return refuse_field(
-            err, "continue_final_message",
-            "continue_final_message is set, but the chat template changes or drops the final message");
+static void trust_members(jinja_quotes *quotes, json_t *object) {
+    const char *key;
+    json_t *member;
+    json_object_foreach(object, key, member) {
+        jinja_trust(quotes, member);
     }
-    size_t len = (size_t)(last - text);
-    buffer_truncate(out, start + (last[marker_len] == ' ' ? len : without_trailing_space(text, len)));
+}
+
+/* Jansson counts references atomically, so threads may share the renderer's values. What the model's files
+ * and the operator give may make control tokens; what the request gives may not. */
+static bool add_settings(const chat_renderer *c, rendering *r, json_t *variables, const chat_input *input,
+                         kaon_error *err) {
+    trust_members(&r->quotes, c->files.special_tokens);
+    trust_members(&r->quotes, c->default_kwargs);
+    json_object_update(variables, c->files.special_tokens);
+    chat_add_kwargs(variables, c->default_kwargs, r->traits);
+    if (!chat_add_effort(variables, input->effort, r->traits, err))
+        return false;
+    chat_add_kwargs(variables, input->kwargs, r->traits);
     return true;
 }
 
-/* Renders with a marker after the final message's text, and ends the prompt there. */
-static bool render_unfinished(const jinja_template *t, buffer *out, const json_t *variables,
-                              kaon_error *err) {
-    const json_t *messages = json_object_get(variables, "messages");
+/* Puts a marker after the final message's text, and returns that text. */
+static json_t *mark_unfinished(const json_t *messages) {
     json_t *last = json_array_get(messages, json_array_size(messages) - 1);
     json_t *content = json_incref(json_object_get(last, "content"));
     json_object_set_new(
         last, "content",
         json_pack("s%+", json_string_value(content), json_string_length(content), CONTINUE_MARKER " "));
-    size_t start = out->len;
-    bool ok = jinja_render(t, out, variables, err) && cut_at_marker(out, start, content, err);
-    json_decref(content);
+    return content;
+}
+
+static bool cut_at_marker(buffer *out, const json_t *content, kaon_error *err) {
+    const size_t marker_len = strlen(CONTINUE_MARKER);
+    const char *text = out->data, *end = out->data + out->len, *last = NULL;
+    for (const char *at = text; (at = memmem(at, (size_t)(end - at), CONTINUE_MARKER, marker_len)); at++)
+        last = at;
+    text_slice wanted = chat_trim((text_slice){json_string_value(content), json_string_length(content)});
+    if (!last || !memmem(text, out->len, wanted.bytes, wanted.len))
+        return refuse_field(
+            err, "continue_final_message",
+            "continue_final_message is set, but the chat template changes or drops the final message");
+    text_slice trimmed = chat_trim((text_slice){text, (size_t)(last - text)});
+    buffer_truncate(out, (size_t)((last[marker_len] == ' ' ? last : trimmed.bytes + trimmed.len) - text));
+    return true;
+}
+
+static bool render_normalized(const chat_renderer *c, rendering *r, const chat_input *input, json_t *messages,
+                              json_t *tools, kaon_error *err) {
+    json_t *unfinished = input->continue_final_message ? mark_unfinished(messages) : NULL;
+    json_t *variables =
+        json_pack("{sO sO? sn sb}", "messages", messages, "tools", json_array_size(tools) ? tools : NULL,
+                  "documents", "add_generation_prompt", input->add_generation_prompt);
+    chat_trust_replayed_markers(&r->quotes, messages, r->traits, c->tokenizer);
+    bool ok = add_settings(c, r, variables, input, err) &&
+              chat_render_in_place(r->template, r->traits, &r->text, &r->quotes, variables, err) &&
+              (!unfinished || cut_at_marker(&r->text, unfinished, err));
+    json_decref(variables);
+    json_decref(unfinished);
     return ok;
 }
 
-bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *input, kaon_error *err) {
+/* *r starts zeroed, and goes to finish() whatever the result. */
+static bool render(const chat_renderer *c, rendering *r, const chat_input *input, kaon_error *err) {
     if (!chat_check_tools(input->tools, err) || !check_kwargs(input->kwargs, "chat_template_kwargs", err))
         return false;
     if (input->continue_final_message && input->add_generation_prompt)
         return refuse_field(err, "continue_final_message",
                             "continue_final_message needs add_generation_prompt to be false");
-    const jinja_template *chosen =
-        json_array_size(input->tools) && c->files.with_tools ? c->files.with_tools : c->files.plain;
-    if (!chosen)
+    bool for_tools = json_array_size(input->tools) && c->files.with_tools;
+    r->template = for_tools ? c->files.with_tools : c->files.plain;
+    r->traits = for_tools ? &c->tool_traits : &c->plain_traits;
+    r->quotes.tokenizer = c->parses_quoted ? NULL : c->tokenizer;
+    if (!r->template)
         return refuse(
             err, "the model has no chat template: give one with --chat-template, or send a plain prompt");
-    json_t *messages = chat_normalize_messages(input->messages, err);
-    if (!messages)
-        return false;
-    json_t *variables = collect_variables(c, input, messages);
-    bool ok = (input->continue_final_message ? render_unfinished : jinja_render)(chosen, out, variables, err);
-    json_decref(variables);
+    chat_tools tools = chat_tools_new(input->tools, r->traits->shows_tool_wrapper);
+    json_t *messages = chat_normalize_messages(input->messages, &tools, err);
+    bool ok = messages && render_normalized(c, r, input, messages, tools.listed, err);
     json_decref(messages);
+    chat_tools_free(&tools);
     return ok;
+}
+
+static bool finish(rendering *r, buffer *text, bool ok) {
+    if (ok)
+        buffer_append(text, r->text.data, r->text.len);
+    buffer_free(&r->text);
+    jinja_quotes_free(&r->quotes);
+    return ok;
+}
+
+bool chat_render_text(const chat_renderer *c, buffer *out, const chat_input *input, kaon_error *err) {
+    rendering r = {0};
+    return finish(&r, out, render(c, &r, input, err));
 }
 
 bool chat_render_prompt(const chat_renderer *c, token_list *out, buffer *text, const chat_input *input,
                         kaon_error *err) {
-    size_t start = text->len;
-    return chat_render_text(c, text, input, err) &&
-           (!input->context || check_prompt_bytes(text->len - start, input->context, err)) &&
-           tokenizer_encode(c->tokenizer, out, text->data + start, text->len - start, input->add_special,
-                            err);
+    rendering r = {0};
+    bool ok = render(c, &r, input, err) &&
+              (!input->context || check_prompt_bytes(r.text.len, input->context, err)) &&
+              tokenizer_encode_quoting(c->tokenizer, out, r.text.data,
+                                       c->parses_quoted ? NULL : r.quotes.marks.data, r.text.len,
+                                       input->add_special, err);
+    return finish(&r, text, ok);
 }
 
 bool chat_render(const chat_renderer *c, token_list *out, const chat_input *input, kaon_error *err) {
@@ -151,8 +200,7 @@ bool chat_render(const chat_renderer *c, token_list *out, const chat_input *inpu
 }
 
 turn_tokens chat_turn_tokens(const chat_renderer *c) {
-    int32_t opener = tokenizer_find_added(c->tokenizer, "<|im_start|>");
-    return (turn_tokens){opener, opener};
+    return c->files.plain ? c->plain_traits.turns : c->tool_traits.turns;
 }
 
 const json_t *chat_special_tokens(const chat_renderer *c) {

@@ -23,6 +23,8 @@ typedef struct {
  * A folder without a template loads, and then refuses to render. The tokenizer must outlive the renderer. */
 chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
                          const char *default_kwargs, kaon_error *err);
+/* Before any rendering: lets messages make control tokens, as they do in transformers. */
+void chat_parse_quoted_control_tokens(chat_renderer *c);
 void chat_free(chat_renderer *c);
 
 /* The added tokens that open these turns, or -1. A prompt's next version parts from it at one of them. */

@@ -1,7 +1,8 @@
 #include "text/chat_messages.h"
 
-#include "base/buffer.h"
+#include "base/numbers.h"
 #include "text/jinja/jinja.h"
+#include "text/unicode.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -113,29 +114,108 @@ static void append_string(buffer *out, const json_t *string) {
     buffer_append(out, json_string_value(string), json_string_length(string));
 }
 
-static void set_content(json_t *message, buffer *text) {
-    json_object_set_new(message, "content", json_stringn_nocheck(text->data ? text->data : "", text->len));
+static json_t *take_string(buffer *text) {
+    json_t *string = json_stringn_nocheck(text->data ? text->data : "", text->len);
     buffer_free(text);
+    return string;
 }
 
-static bool normalize_content(json_t *message, kaon_error *err) {
+bool chat_has_role(const json_t *message, const char *role) {
+    return is_text(json_member(message, "role"), role);
+}
+
+json_t *chat_join_contents(const json_t *messages) {
+    buffer text = {0};
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        buffer_puts(&text, i ? "\n\n" : "");
+        append_string(&text, json_member(json_array_get(messages, i), "content"));
+    }
+    return take_string(&text);
+}
+
+text_slice chat_trim(text_slice text) {
+    size_t start = 0, end = text.len;
+    for (size_t at = end; at > 0 && jinja_is_space(utf8_previous(text.bytes, &at));)
+        end = at;
+    for (size_t at = 0; at < end && jinja_is_space(utf8_next(text.bytes, &at));)
+        start = at;
+    return (text_slice){text.bytes + start, end - start};
+}
+
+/* What a part holds that no model here can take, or NULL. */
+static const char *medium_of(const json_t *part) {
+    static const char *const media[][2] = {
+        {"image_url", "an image"}, {"image", "an image"},  {"input_image", "an image"},
+        {"input_audio", "audio"},  {"audio_url", "audio"}, {"audio", "audio"},
+        {"video_url", "a video"},  {"video", "a video"},   {"file", "a file"},
+        {"input_file", "a file"},  {"document", "a file"},
+    };
+    for (int i = 0; i < COUNT_OF(media); i++)
+        if (is_text(json_member(part, "type"), media[i][0]))
+            return media[i][1];
+    return NULL;
+}
+
+/* An agent cannot take a result back out of its history, so refusing one would end the conversation. */
+static bool append_part(buffer *text, const json_t *part, bool is_result, kaon_error *err) {
+    const char *medium = medium_of(part);
+    if (medium && !is_result)
+        return refuse_field(err, ".type",
+                            ".type is \"%s\", but this model takes only text and cannot be given %s",
+                            json_string_value(json_member(part, "type")), medium);
+    if (medium)
+        buffer_printf(text, "[Not shown: %s. This model takes only text.]", medium);
+    else if (check_type(part, "text", true, err) && check_member(part, "text", JSON_STRING, true, err))
+        append_string(text, json_member(part, "text"));
+    else
+        return false;
+    return true;
+}
+
+static bool is_reference(const json_t *part) {
+    return is_text(json_member(part, "type"), "tool_reference");
+}
+
+/* References that stand together are shown in one list. */
+static bool append_parts(buffer *text, const json_t *parts, bool is_result, chat_tools *tools,
+                         kaon_error *err) {
+    json_t *names = json_array();
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(parts); i++) {
+        const json_t *part = json_array_get(parts, i);
+        buffer_puts(text, i && !json_array_size(names) ? "\n" : "");
+        if (is_reference(part)) {
+            json_array_append(names, json_member(part, "tool_name"));
+            ok = check_member(part, "tool_name", JSON_STRING, true, err) &&
+                 (is_reference(json_array_get(parts, i + 1)) || chat_tools_show(tools, text, names, err));
+        } else {
+            ok = append_part(text, part, is_result, err);
+        }
+        ok = ok || at_place(err, ".content[%zu]", i);
+    }
+    json_decref(names);
+    return ok;
+}
+
+/* A deferred tool that was called without being loaded is shown with the result, in case the call was wrong.
+ */
+static bool normalize_content(json_t *message, chat_tools *tools, kaon_error *err) {
     const json_t *content = json_member(message, "content");
-    if (json_is_string(content))
+    bool is_result = chat_has_role(message, "tool"),
+         shows_called = is_result && json_array_size(tools->called);
+    if (json_is_string(content) && !shows_called)
         return true;
-    if (content && !json_is_array(content))
+    if (content && !json_is_array(content) && !json_is_string(content))
         return wrong_kind(content, "a string or an array of parts", err) || at_place(err, ".content");
     buffer text = {0};
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *part = json_array_get(content, i);
-        if (!check_type(part, "text", true, err) || !check_member(part, "text", JSON_STRING, true, err)) {
-            buffer_free(&text);
-            return at_place(err, ".content[%zu]", i);
-        }
-        buffer_puts(&text, i ? "\n" : "");
-        append_string(&text, json_member(part, "text"));
+    append_string(&text, content);
+    bool ok = append_parts(&text, content, is_result, tools, err);
+    if (ok && shows_called) {
+        buffer_putc(&text, '\n');
+        ok = chat_tools_show(tools, &text, tools->called, err);
     }
-    set_content(message, &text);
-    return true;
+    json_object_set_new(message, "content", take_string(&text));
+    return ok;
 }
 
 static bool normalize_role(json_t *message, kaon_error *err) {
@@ -182,21 +262,22 @@ static json_t *parse_arguments(json_t *text) {
     return is_null ? json_object() : json_pack("{sO}", "arguments", text);
 }
 
-static bool add_call(json_t *calls, const json_t *given, kaon_error *err) {
+/* Templates may print a call as JSON, so its members get one order. */
+static bool add_call(json_t *calls, const json_t *given, chat_tools *tools, kaon_error *err) {
     if (!check_function(given, err) || !check_member(given, "id", JSON_STRING, false, err))
         return false;
-    json_t *call = copy_without_nulls(given), *function = copy_without_nulls(json_member(given, "function"));
-    json_object_set_new(call, "function", function);
-    json_array_append_new(calls, call);
-    json_t *arguments = json_member(function, "arguments");
-    if (!arguments || json_is_string(arguments))
-        json_object_set_new(function, "arguments", parse_arguments(arguments));
-    else if (!json_is_object(arguments))
+    const json_t *function = json_member(given, "function");
+    json_t *name = json_member(function, "name"), *arguments = json_member(function, "arguments");
+    if (arguments && !json_is_string(arguments) && !json_is_object(arguments))
         return wrong_kind(arguments, "a string or an object", err) || at_place(err, ".function.arguments");
+    arguments = json_is_object(arguments) ? json_incref(arguments) : parse_arguments(arguments);
+    json_array_append_new(calls, json_pack("{sO* ss s{sO so}}", "id", json_member(given, "id"), "type",
+                                           "function", "function", "name", name, "arguments", arguments));
+    chat_tools_note_call(tools, name);
     return true;
 }
 
-static bool normalize_calls(json_t *message, const json_t *given, kaon_error *err) {
+static bool normalize_calls(json_t *message, const json_t *given, chat_tools *tools, kaon_error *err) {
     if (!json_array_size(given)) {
         json_object_del(message, "tool_calls");
         return true;
@@ -204,36 +285,33 @@ static bool normalize_calls(json_t *message, const json_t *given, kaon_error *er
     json_t *calls = json_array();
     json_object_set_new(message, "tool_calls", calls);
     for (size_t i = 0; i < json_array_size(given); i++)
-        if (!add_call(calls, json_array_get(given, i), err))
+        if (!add_call(calls, json_array_get(given, i), tools, err))
             return at_place(err, ".tool_calls[%zu]", i);
     return true;
 }
 
-static bool add_message(json_t *messages, const json_t *given, kaon_error *err) {
+static bool add_message(json_t *messages, const json_t *given, chat_tools *tools, kaon_error *err) {
     if (!json_is_object(given))
         return wrong_kind(given, "an object", err);
     json_t *message = copy_without_nulls(given);
     json_array_append_new(messages, message);
-    return normalize_role(message, err) && normalize_content(message, err) &&
+    return normalize_role(message, err) && normalize_content(message, tools, err) &&
            normalize_reasoning(message, err) && check_member(message, "name", JSON_STRING, false, err) &&
            check_member(message, "tool_call_id", JSON_STRING, false, err) &&
            check_member(message, "tool_calls", JSON_ARRAY, false, err) &&
-           normalize_calls(message, json_member(given, "tool_calls"), err) && check_depth(message, err);
+           normalize_calls(message, json_member(given, "tool_calls"), tools, err) &&
+           check_depth(message, err);
 }
 
 /* Most templates take one system message. Returns a new array. */
 static json_t *merge_leading_system(const json_t *messages) {
+    json_t *leading = json_array();
     size_t n_system = 0;
-    while (is_text(json_member(json_array_get(messages, n_system), "role"), "system"))
-        n_system++;
-    if (n_system > 1) {
-        buffer text = {0};
-        for (size_t i = 0; i < n_system; i++) {
-            buffer_puts(&text, i ? "\n\n" : "");
-            append_string(&text, json_member(json_array_get(messages, i), "content"));
-        }
-        set_content(json_array_get(messages, 0), &text);
-    }
+    while (chat_has_role(json_array_get(messages, n_system), "system"))
+        json_array_append(leading, json_array_get(messages, n_system++));
+    if (n_system > 1)
+        json_object_set_new(json_array_get(messages, 0), "content", chat_join_contents(leading));
+    json_decref(leading);
     json_t *merged = json_array();
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (i == 0 || i >= n_system)
@@ -241,7 +319,7 @@ static json_t *merge_leading_system(const json_t *messages) {
     return merged;
 }
 
-json_t *chat_normalize_messages(const json_t *messages, kaon_error *err) {
+json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, kaon_error *err) {
     if (!json_array_size(messages)) {
         error_set(err, KAON_INVALID, "messages", "messages must be an array of at least one message, not %s",
                   json_is_array(messages) ? "an empty one" : json_kind(messages));
@@ -250,7 +328,7 @@ json_t *chat_normalize_messages(const json_t *messages, kaon_error *err) {
     json_t *each = json_array();
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = add_message(each, json_array_get(messages, i), err) || at_place(err, "messages[%zu]", i);
+        ok = add_message(each, json_array_get(messages, i), tools, err) || at_place(err, "messages[%zu]", i);
     json_t *merged = ok ? merge_leading_system(each) : NULL;
     json_decref(each);
     return merged;

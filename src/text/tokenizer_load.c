@@ -52,6 +52,18 @@ static bool check_decoder(tokenizer *t, const json_t *decoder, kaon_error *err) 
            refuse(err, "the type %s is not supported, only ByteLevel", type_of(decoder));
 }
 
+/* Qwen's <think> and DeepSeek's turn markers are not called special. Added words and runs of spaces or of
+ * punctuation are ordinary text. */
+static bool looks_like_markup(const char *text) {
+    bool has_word = false, has_sign = false;
+    for (size_t at = 0; text[at];) {
+        int32_t c = utf8_next(text, &at);
+        has_word |= unicode_is_word(c);
+        has_sign |= !unicode_is_word(c) && !unicode_is_space(c);
+    }
+    return has_word && has_sign;
+}
+
 static bool add_token(tokenizer *t, const json_t *entry, int32_t id, kaon_error *err) {
     added_token token = {.id = id};
     const char *content = "";
@@ -66,6 +78,7 @@ static bool add_token(tokenizer *t, const json_t *entry, int32_t id, kaon_error 
         return false;
     if (id < 0 || !*content)
         return refuse(err, "each token needs an id and a content");
+    token.is_control = special || looks_like_markup(content);
 
     buffer text = {0}, bytes = {0};
     if (normalized && t->nfc)

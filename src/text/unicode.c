@@ -138,6 +138,13 @@ static bool begins_run(const char *text, size_t left) {
     return (unsigned char)*text < 0x80 || (left >= 3 && memcmp(text, "\xe1\x86\xa7", 3) == 0);
 }
 
+bool unicode_joins_previous(const char *text) {
+    int32_t c = utf8_next(text, &(size_t){0});
+    utf8proc_category_t category = utf8proc_category(c);
+    bool continues_hangul = c >= 0x1161 && c <= 0x11c2;
+    return continues_hangul || (category >= UTF8PROC_CATEGORY_MN && category <= UTF8PROC_CATEGORY_ME);
+}
+
 void unicode_append_nfc(buffer *out, const char *text, size_t len) {
     buffer scratch = {0};
     size_t copied = 0;

@@ -29,4 +29,6 @@ int32_t utf8_previous(const char *text, size_t *at);
 bool unicode_is_space(int32_t c);
 bool unicode_is_word(int32_t c);
 
+/* Whether NFC may merge or reorder the first character with what stands before it. */
+bool unicode_joins_previous(const char *text);
 void unicode_append_nfc(buffer *out, const char *text, size_t len);

@@ -2,10 +2,11 @@
  *
  *   {"template", "variables"}                         the interpreter alone
  *   {"folder", "messages", "override"?, "defaults"?, "tools"?, "kwargs"?, "add_generation_prompt"?,
- *    "continue_final_message"?, "tokenize"?}          the chat renderer
+ *    "continue_final_message"?, "effort"?, "context"?, "add_special"?, "parse_quoted"?, "tokenize"?}
+ *                                                     the chat renderer
  *
- * The answer is {"text", "ids"?} or {"error", "field", "invalid", "at_load"}. With "threads": N, that many
- * threads render at once and must agree. */
+ * The answer is {"text", "ids"?, "turns"?} or {"error", "field", "invalid", "at_load"}. With "threads": N,
+ * that many threads render at once and must agree. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "text/chat.h"
@@ -14,6 +15,7 @@
 #include <assert.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <string.h>
 
 /* Every job runs on a stack this small, so the tests of depth also bound the interpreter's use of it. */
 #ifdef __SANITIZE_ADDRESS__
@@ -44,15 +46,38 @@ static json_t *failure(const kaon_error *err, bool at_load) {
                      err->status == KAON_INVALID, "at_load", at_load);
 }
 
+/* Requests in a row mostly share one, and a real one is slow to load. */
+static struct {
+    char *folder;
+    tokenizer *tokenizer;
+} latest;
+
+static void forget_tokenizer(void) {
+    if (latest.tokenizer)
+        tokenizer_free(latest.tokenizer);
+    free(latest.folder);
+}
+
+static tokenizer *tokenizer_of(const char *folder, kaon_error *err) {
+    if (!latest.tokenizer || strcmp(latest.folder, folder) != 0) {
+        forget_tokenizer();
+        latest.folder = xstrdup(folder);
+        latest.tokenizer = tokenizer_load(folder, err);
+    }
+    return latest.tokenizer;
+}
+
 static void *load(void *context) {
     job *j = context;
     kaon_error err;
     const json_t *source = json_object_get(j->request, "template");
     if (source)
         j->template = jinja_compile(json_string_value(source), json_string_length(source), &err);
-    else if (!flag_of(j, "tokenize") || (j->tokenizer = tokenizer_load(string_of(j, "folder"), &err)))
+    else if (!flag_of(j, "tokenize") || (j->tokenizer = tokenizer_of(string_of(j, "folder"), &err)))
         j->chat = chat_load(string_of(j, "folder"), j->tokenizer, string_of(j, "override"),
                             string_of(j, "defaults"), &err);
+    if (j->chat && flag_of(j, "parse_quoted"))
+        chat_parse_quoted_control_tokens(j->chat);
     if (!j->template && !j->chat)
         j->answer = failure(&err, true);
     return NULL;
@@ -66,18 +91,25 @@ static void *render(void *context) {
         .kwargs = json_object_get(j->request, "kwargs"),
         .add_generation_prompt = flag_of(j, "add_generation_prompt"),
         .continue_final_message = flag_of(j, "continue_final_message"),
+        .effort = string_of(j, "effort"),
+        .add_special = flag_of(j, "add_special"),
+        .context = (int32_t)json_integer_value(json_object_get(j->request, "context")),
     };
     kaon_error err;
     buffer text = {0};
     token_list tokens = {0};
     bool ok = j->template ? jinja_render(j->template, &text, json_object_get(j->request, "variables"), &err)
-                          : chat_render_text(j->chat, &text, &input, &err);
+              : j->tokenizer ? chat_render_prompt(j->chat, &tokens, &text, &input, &err)
+                             : chat_render_text(j->chat, &text, &input, &err);
     assert(ok || text.len == 0);
-    ok = ok && (!j->tokenizer || chat_render(j->chat, &tokens, &input, &err));
     j->answer = ok ? json_pack("{ss% s[]}", "text", text.data, text.len, "ids") : failure(&err, false);
     assert(j->answer); /* Jansson refuses text that is not UTF-8 */
     for (int32_t i = 0; ok && i < tokens.n; i++)
         json_array_append_new(json_object_get(j->answer, "ids"), json_integer(tokens.ids[i]));
+    if (ok && j->tokenizer) {
+        turn_tokens turns = chat_turn_tokens(j->chat);
+        json_object_set_new(j->answer, "turns", json_pack("[ii]", turns.user, turns.assistant));
+    }
     buffer_free(&text);
     token_list_free(&tokens);
     return NULL;
@@ -116,8 +148,6 @@ static json_t *answer_request(const json_t *request) {
     json_t *answer = j.answer ? j.answer : render_together(&j);
     jinja_free(j.template);
     chat_free(j.chat);
-    if (j.tokenizer)
-        tokenizer_free(j.tokenizer);
     return answer;
 }
 
@@ -135,5 +165,6 @@ int main(void) {
         json_decref(request);
     }
     free(line);
+    forget_tokenizer();
     return 0;
 }

@@ -25,6 +25,18 @@ TEXTS = [
 NUMBERS = [0, -7, 2**53 + 1, 0.1, 0.5, -2.0, 1e-7, 1e16, 123456.789]
 
 
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def part(text):
+    return {"type": "text", "text": text}
+
+
+def tool(**function):
+    return {"type": "function", "function": {"name": "f"} | function}
+
+
 def render_all(build_dir, requests):
     """The answers of tests/drivers/render.c, which describes both forms."""
     lines = "".join(json.dumps(request, default=str) + "\n" for request in requests)
@@ -45,56 +57,60 @@ def reference_text(template, variables):
         return None
 
 
-def random_text(rng):
-    return "".join(rng.choices(TEXTS, k=rng.choice([1, 1, 2, 4])))
+def random_text(rng, texts=TEXTS):
+    return "".join(rng.choices(texts, k=rng.choice([1, 1, 2, 4])))
 
 
-def random_json(rng, depth=2):
+def random_json(rng, depth=2, texts=TEXTS):
     kind = rng.randrange(5 if depth else 3)
     if kind == 3:
-        return [random_json(rng, depth - 1) for _ in range(rng.randrange(3))]
+        return [random_json(rng, depth - 1, texts) for _ in range(rng.randrange(3))]
     if kind == 4:
-        return random_object(rng, depth - 1)
-    return [random_text(rng), rng.choice(NUMBERS), rng.choice([True, False, None])][kind]
+        return random_object(rng, depth - 1, texts)
+    return [random_text(rng, texts), rng.choice(NUMBERS), rng.choice([True, False, None])][kind]
 
 
-def random_object(rng, depth=2):
+def random_object(rng, depth=2, texts=TEXTS):
     keys = rng.sample(["path", "Zeta", "items", "名前", "a b", "type", "n"], rng.randrange(4))
-    return {key: random_json(rng, depth) for key in keys}
+    return {key: random_json(rng, depth, texts) for key in keys}
 
 
-def random_tool(rng, name):
+def random_tool(rng, name, texts):
     properties = {
-        "path": {"type": "string", "description": random_text(rng)},
+        "path": {"type": "string", "description": random_text(rng, texts)},
         "count": {"type": "number", "default": rng.choice(NUMBERS)},
         "modes": {"type": "array", "items": {"type": "string", "enum": ["r", "w"]}},
     }
     parameters = {"type": "object", "properties": properties, "required": ["path"]}
-    function = {"name": name, "description": "café <b> & 0.5 " + random_text(rng), "parameters": parameters}
+    function = {
+        "name": name,
+        "description": "café <b> & 0.5 " + random_text(rng, texts),
+        "parameters": parameters,
+    }
     return {"type": "function", "function": function}
 
 
-def random_answer(rng, tools, turn):
+def random_answer(rng, tools, turn, texts):
     """An assistant's message, and the results of the calls in it."""
-    answer = {"role": "assistant", "content": random_text(rng)}
+    answer = {"role": "assistant", "content": random_text(rng, texts)}
     if rng.random() < 0.5:
-        answer["reasoning_content"] = answer["reasoning"] = random_text(rng)
+        answer["reasoning_content"] = answer["reasoning"] = random_text(rng, texts)
     calls, results = [], []
     for i in range(rng.choice([0, 1, 1, 3]) if tools else 0):
-        function = {"name": rng.choice(tools)["function"]["name"], "arguments": random_object(rng)}
+        function = {"name": rng.choice(tools)["function"]["name"], "arguments": random_object(rng, 2, texts)}
         calls.append({"id": f"id{turn:06}{i}", "type": "function", "function": function})
-        results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": random_text(rng)})
+        results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": random_text(rng, texts)})
     rng.shuffle(results)
     return [answer | {"tool_calls": calls} if calls else answer, *results]
 
 
-def random_chat(rng, n_turns):
+def random_chat(rng, n_turns, texts=TEXTS):
     """Messages in the form that templates get, and tools or None."""
-    tools = [random_tool(rng, name) for name in ["read", "write", "run"][: rng.randrange(4)]] or None
-    messages = [{"role": "system", "content": random_text(rng)}] if rng.random() < 0.5 else []
+    tools = [random_tool(rng, name, texts) for name in ["read", "write", "run"][: rng.randrange(4)]] or None
+    messages = [{"role": "system", "content": random_text(rng, texts)}] if rng.random() < 0.5 else []
     for turn in range(n_turns):
         if turn == 0 or messages[-1]["role"] != "tool" or rng.random() < 0.2:
-            messages.append({"role": "user", "content": random_text(rng)})
+            messages.append({"role": "user", "content": random_text(rng, texts)})
         if turn + 1 < n_turns or rng.random() < 0.5:
-            messages += random_answer(rng, tools, turn)
+            messages += random_answer(rng, tools, turn, texts)
     return messages, tools

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
-from rendering import random_chat, render_all
+from rendering import part, random_chat, render_all, said, tool
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -65,9 +65,11 @@ def random_case(rng, n_turns):
 
 def reference_prompt(tokenizer, case, template=None):
     """The text, or the exception."""
-    options = {key: value for key, value in case.items() if key not in ("messages", "kwargs")} | case[
-        "kwargs"
-    ]
+    options = {key: value for key, value in case.items() if key not in ("messages", "kwargs")}
+    for name, alias in (("thinking", "enable_thinking"), ("enable_thinking", "thinking")):
+        if name in case["kwargs"]:
+            options[alias] = case["kwargs"][name]
+    options |= case["kwargs"]
     try:
         return tokenizer.apply_chat_template(
             case["messages"], chat_template=template, tokenize=False, **options
@@ -149,7 +151,9 @@ def test_ids_in_qwens_full_vocabulary(build_dir, folder, reference, shared):
     (folder / "tokenizer.json").write_bytes(spec)
     template, case = configs / "Qwen3.8-27B.jinja", long_case()
     case["messages"] = case["messages"][:200]
-    (answer,) = render_cases(build_dir, [case], folder=folder, override=template, tokenize=True)
+    (answer,) = render_cases(
+        build_dir, [case], folder=folder, override=template, tokenize=True, parse_quoted=True
+    )
     text = reference_prompt(reference, case, template.read_text(encoding="utf-8"))
     assert answer["ids"] == Tokenizer.from_str(spec.decode()).encode(text, add_special_tokens=False).ids
 
@@ -158,20 +162,12 @@ def calling(arguments):
     return {
         "role": "assistant",
         "content": "",
-        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+        "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": arguments}}],
     }
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
-
-
-def part(text):
-    return {"type": "text", "text": text}
 
 
 NORMAL_FORMS = [
@@ -211,16 +207,14 @@ def test_broken_arguments_render_in_published_templates(render, shared):
         assert '{"path":"a.t' in render(override=path, messages=[HELLO, calling('{"path":"a.t')])["text"]
 
 
-def tool(**function):
-    return {"type": "function", "function": {"name": "f"} | function}
-
-
 BAD_MESSAGES = {
     "": "text",
     ".role": said("wizard", "a"),
     ".content": said("user", 5),
     ".content[0]": said("user", ["a"]),
     ".content[1].type": said("user", [part("a"), {"type": "image_url", "image_url": {}}]),
+    ".content[0].type": said("user", [{"type": "hologram"}]),
+    ".content[0].tool_name": said("tool", [{"type": "tool_reference"}]),
     ".content[0].text": said("user", [part(None)]),
     ".reasoning": said("assistant", "", reasoning=[]),
     ".tool_call_id": said("tool", "", tool_call_id=1),
@@ -235,6 +229,7 @@ BAD_REQUESTS = [
     ("messages", {"messages": "Hello"}),
     ("messages[0].role", {"messages": [{}]}),
     ("messages[0]", {"messages": [HELLO | {"extra": nested(200)}]}),
+    ("reasoning_effort", {"effort": "heroic"}),
     ("tools", {"tools": {}}),
     ("tools[1].type", {"tools": [tool(), {"type": "web_search"}]}),
     ("tools[0].function.name", {"tools": [tool(name=1)]}),

@@ -1,4 +1,5 @@
 /* The plain fields of Python's two ways to format. Widths and precisions are refused. */
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/writers.h"
 
@@ -34,7 +35,7 @@ value format_percent(run *r, value format, value arguments) {
         if (is_field && format.text[at] != '%')
             write_conversion(r, format.text[at], next_argument(r, arguments, &n_used));
         else
-            run_write(r, format.text + at, 1);
+            write_text(r, string_part(format, at, at + 1));
     }
     if (n_used < arguments.len)
         run_fail(r, "the format string has fewer fields than arguments");
@@ -59,7 +60,7 @@ value format_braces(run *r, value format, value arguments, const dict *keywords)
         char c = format.text[at];
         bool is_brace = c == '{' || c == '}';
         if (!is_brace || (at + 1 < format.len && format.text[at + 1] == c)) {
-            run_write(r, &c, 1);
+            write_text(r, string_part(format, at, at + 1));
             at += is_brace;
             continue;
         }

@@ -2,6 +2,9 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/writers.h"
 
+#include "text/jinja/origin.h"
+#include "text/jinja/strings.h"
+
 #include <locale.h>
 #include <string.h>
 #include <time.h>
@@ -91,7 +94,7 @@ static value function_strftime_now(run *r, const builtin_call *c) {
         len = time_field_length(rest, format.len - at);
         char field[4] = {0};
         if (len == 1)
-            run_write(r, rest, 1);
+            write_text(r, string_part(format, at, at + 1));
         else
             write_time_field(r, memcpy(field, rest, len), &now, clock.tv_nsec);
     }

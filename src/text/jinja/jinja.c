@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "text/jinja/evaluator.h"
+#include "text/jinja/origin.h"
 
 struct jinja_template {
     arena_block *blocks;
@@ -66,13 +67,20 @@ static void render(run *r, void *context) {
 }
 
 bool jinja_render(const jinja_template *t, buffer *out, const json_t *variables, kaon_error *err) {
+    return jinja_render_quoting(t, out, NULL, variables, err);
+}
+
+bool jinja_render_quoting(const jinja_template *t, buffer *out, jinja_quotes *q, const json_t *variables,
+                          kaon_error *err) {
     if (!json_is_object(variables))
         return refuse(err, "a template's variables must be an object, not %s", json_kind(variables));
     buffer_append(out, "", 0);
-    run r = {.text = out, .text_start = out->len, .err = err};
+    run r = {.text = out, .text_start = out->len, .quotes = q, .err = err};
     bool ok = run_protected(&r, render, &(render_job){t->body, variables});
     arena_free(r.blocks);
     if (!ok)
         buffer_truncate(out, r.text_start);
+    if (q)
+        origin_finish(&r);
     return ok;
 }

@@ -1,5 +1,6 @@
 /* Python's json.dumps. Jansson spells floats and spaces differently, which would change tokens. */
 #include "text/jinja/builtins.h"
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/writers.h"
 
@@ -27,11 +28,11 @@ static void write_string(run *r, value s, bool ensure_ascii) {
             at++;
             continue;
         }
-        run_write(r, s.text + done, at - done);
+        write_text(r, string_part(s, done, at));
         write_escape(r, utf8_next(s.text, &at));
         done = at;
     }
-    run_write(r, s.text + done, s.len - done);
+    write_text(r, string_part(s, done, s.len));
     run_puts(r, "\"");
 }
 

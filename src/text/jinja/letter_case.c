@@ -1,4 +1,5 @@
 /* Python's case mappings, from utf8proc's tables. */
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 
 #include <string.h>
@@ -80,12 +81,13 @@ value string_recase(run *r, value s, letter_case wanted) {
     size_t mark = r->text->len;
     int32_t previous = 0;
     for (size_t at = 0; at < s.len;) {
-        size_t start = at;
+        size_t start = at, written = r->text->len;
         int32_t c = utf8_next(s.text, &at);
         if (starts_word(wanted, start == 0, previous))
             write_upper(r, c, wanted == CASE_CAPITALIZE || wanted == CASE_TITLE);
         else
             write_lower(r, s, start, at, c);
+        origin_inherit(r, written, s, start);
         previous = c;
     }
     value result = string_take(r, mark);

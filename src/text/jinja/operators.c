@@ -1,10 +1,10 @@
 #include "text/jinja/operators.h"
 
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/writers.h"
 
 #include <math.h>
-#include <string.h>
 
 const char *operator_symbol(binary_operator op) {
     static const char *const symbols[] = {"==", "!=", "<", "<=", ">", ">=", "in", "not in",
@@ -99,11 +99,14 @@ static bool can_concatenate(value v) {
 static value repeat(run *r, value sequence, int64_t times) {
     size_t count = times > 0 && sequence.len ? (size_t)times : 0;
     size_t bytes = sequence.len * (sequence.kind == VALUE_STRING ? 1 : sizeof(value));
-    char *copies = run_alloc(r, count, bytes);
+    size_t total;
+    value copies =
+        origin_alloc(r, __builtin_mul_overflow(count, bytes, &total) ? SIZE_MAX : total, sequence.origin);
     run_charge(r, count + count * bytes / RUN_BYTES_PER_STEP);
     for (size_t i = 0; i < count; i++)
-        memcpy(copies + i * bytes, sequence.text, bytes);
-    sequence.text = copies;
+        origin_copy(copies, i * bytes, sequence, bytes);
+    sequence.text = copies.text;
+    sequence.origin = copies.origin;
     sequence.len *= (uint32_t)count;
     sequence.may_grow = false;
     return sequence;

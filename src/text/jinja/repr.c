@@ -1,4 +1,5 @@
 /* Python's str() and repr(). */
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/writers.h"
 
@@ -83,13 +84,14 @@ static void write_quoted(run *r, value s) {
     char quote = memchr(s.text, '\'', s.len) && !memchr(s.text, '"', s.len) ? '"' : '\'';
     write_char(r, quote);
     for (size_t at = 0; at < s.len;) {
+        size_t start = at;
         int32_t c = utf8_next(s.text, &at);
         if (c == quote || c == '\\')
             run_printf(r, "\\%c", c);
         else if (c == '\n' || c == '\r' || c == '\t')
             run_puts(r, c == '\n' ? "\\n" : c == '\r' ? "\\r" : "\\t");
         else if (is_printable(c))
-            write_char(r, c);
+            write_text(r, string_part(s, start, at));
         else
             write_char_escape(r, c);
     }
@@ -156,7 +158,7 @@ void write_repr(run *r, value v) {
 
 void write_str(run *r, value v) {
     if (v.kind == VALUE_STRING)
-        run_write(r, v.text, v.len);
+        write_text(r, v);
     else if (v.kind != VALUE_UNDEFINED)
         write_repr(r, v);
 }

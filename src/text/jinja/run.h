@@ -1,7 +1,7 @@
 /* One compilation or one rendering: its memory, its limits and its way out.
  * Everything lives in its arena, so a failure jumps straight to the entry point and leaks nothing. */
 #pragma once
-#include "base/buffer.h"
+#include "text/jinja/jinja.h"
 
 #include <setjmp.h>
 
@@ -19,6 +19,7 @@ typedef struct {
 
     buffer *text; /* the output. Strings under construction borrow its end, innermost last */
     size_t text_start;
+    jinja_quotes *quotes; /* or NULL. Its marks reach only as far as the last quoted byte of text */
 
     int64_t steps, max_steps;
     size_t memory_bytes, max_memory_bytes, max_text_bytes;

@@ -1,5 +1,7 @@
 #include "text/jinja/strings.h"
 
+#include "text/jinja/origin.h"
+
 #include <string.h>
 #include <utf8proc.h>
 
@@ -46,18 +48,25 @@ value string_characters(run *r, value s) {
 }
 
 int64_t string_find(run *r, value s, value part, size_t from) {
-    if (part.len > s.len - from)
-        return -1;
-    const char *found = memmem(s.text + from, s.len - from, part.text, part.len);
-    run_charge(r, 1 + ((found ? (size_t)(found - s.text) + part.len : s.len) - from) / 8);
-    return found ? found - s.text : -1;
+    while (part.len <= s.len - from) {
+        const char *found = memmem(s.text + from, s.len - from, part.text, part.len);
+        run_charge(r, 1 + ((found ? (size_t)(found - s.text) + part.len : s.len) - from) / 8);
+        if (!found)
+            break;
+        size_t at = (size_t)(found - s.text);
+        if (!origin_hides(r, string_part(s, at, at + part.len), part))
+            return (int64_t)at;
+        from = at + 1;
+    }
+    return -1;
 }
 
 bool string_has_affix(run *r, value s, value affix, string_side side) {
     if (affix.len > s.len)
         return false;
     run_charge_bytes(r, affix.len);
-    return memcmp(s.text + (side == SIDE_LEFT ? 0 : s.len - affix.len), affix.text, affix.len) == 0;
+    value end = side == SIDE_LEFT ? string_part(s, 0, affix.len) : string_part(s, s.len - affix.len, s.len);
+    return memcmp(end.text, affix.text, affix.len) == 0 && !origin_hides(r, end, affix);
 }
 
 int64_t string_find_last(run *r, value s, value part) {
@@ -163,8 +172,8 @@ value string_split_lines(run *r, value s, bool keep_ends) {
 value string_replace(run *r, value s, value old, value replacement, int64_t limit) {
     size_t mark = r->text->len, done = 0, from = 0;
     for (int64_t n = 0, at; n != limit && (at = string_find(r, s, old, from)) >= 0; n++) {
-        run_write(r, s.text + done, (size_t)at - done);
-        run_write(r, replacement.text, replacement.len);
+        write_text(r, string_part(s, done, (size_t)at));
+        write_text(r, replacement);
         done = from = (size_t)at + old.len;
         if (from == s.len)
             break;
@@ -172,7 +181,7 @@ value string_replace(run *r, value s, value old, value replacement, int64_t limi
         if (!old.len)
             utf8_next(s.text, &from);
     }
-    run_write(r, s.text + done, s.len - done);
+    write_text(r, string_part(s, done, s.len));
     return string_take(r, mark);
 }
 

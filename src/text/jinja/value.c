@@ -1,5 +1,6 @@
 #include "text/jinja/value.h"
 
+#include "text/jinja/origin.h"
 #include "text/jinja/strings.h"
 
 #include <string.h>
@@ -62,9 +63,10 @@ value string_take(run *r, size_t mark) {
     size_t len = r->text->len - mark;
     if (!len)
         return value_literal("");
-    char *text = memcpy(run_alloc(r, len, 1), r->text->data + mark, len);
+    value s = origin_take(r, mark);
+    memcpy((char *)s.text, r->text->data + mark, len);
     buffer_truncate(r->text, mark);
-    return value_string(text, len);
+    return s;
 }
 
 bool string_is(value v, const char *text) {
@@ -104,24 +106,31 @@ value value_generator(run *r, value list) {
 value value_concat(run *r, value left, value right) {
     size_t unit = left.kind == VALUE_STRING ? 1 : sizeof(value);
     size_t used = left.len * unit, added = right.len * unit;
-    char *bytes = (char *)left.text;
     uint32_t spare = 0;
     if (!added)
         return left;
-    if (left.may_grow && (uint8_t)bytes[used] == SPARE_MARK)
-        memcpy(&spare, bytes + used + 1, sizeof spare);
+    uint8_t origin = origin_of_both(left, right);
+    if (left.may_grow && (uint8_t)left.text[used] == SPARE_MARK && origin == left.origin)
+        memcpy(&spare, left.text + used + 1, sizeof spare);
+    value sum = left;
     if (spare < added) {
         size_t capacity = used + added + used / 4 + 32;
-        bytes = memcpy(run_alloc(r, capacity + SPARE_HEADER_BYTES, 1), left.text, used);
+        sum = origin_alloc(r, capacity + SPARE_HEADER_BYTES, origin);
+        origin_copy(sum, 0, left, used);
         spare = (uint32_t)(capacity - used);
         run_charge_bytes(r, used);
     }
     run_charge_bytes(r, added);
-    memcpy(bytes + used, right.text, added);
+    origin_copy(sum, used, right, added);
     spare -= (uint32_t)added;
-    bytes[used + added] = (char)SPARE_MARK;
-    memcpy(bytes + used + added + 1, &spare, sizeof spare);
-    return (value){.kind = left.kind, .may_grow = true, .len = left.len + right.len, .text = bytes};
+    char *end = (char *)sum.text + used + added;
+    *end = (char)SPARE_MARK;
+    memcpy(end + 1, &spare, sizeof spare);
+    return (value){.kind = left.kind,
+                   .may_grow = true,
+                   .origin = sum.origin,
+                   .len = left.len + right.len,
+                   .text = sum.text};
 }
 
 value value_iterate(run *r, value v) {
@@ -158,37 +167,44 @@ int64_t value_length(run *r, value v) {
     return 0;
 }
 
-static value import_string(run *r, const char *text, size_t len, size_t *bytes) {
+static value import_string(run *r, const char *text, size_t len, size_t *bytes, uint8_t origin) {
     /* Jansson's unchecked constructors take any bytes, and all that handles strings here trusts them. */
     if (len > INT32_MAX || utf8_valid_prefix(text, len) != len)
         run_fail(r, "a string for the template is over 2 GiB or is not UTF-8");
     *bytes += len;
-    return value_string(text, len);
+    value s = value_string(text, len);
+    s.origin = origin;
+    return s;
 }
 
-static value import(run *r, const json_t *json, size_t *bytes, int depth) {
+static value import(run *r, const json_t *json, size_t *bytes, int depth, uint8_t origin) {
     if (depth > JINJA_MAX_JSON_DEPTH)
         run_fail(r, "a value for the template is nested deeper than %d levels", JINJA_MAX_JSON_DEPTH);
     *bytes += JSON_VALUE_BYTES;
+    const json_t *trust = origin_trust(r, json);
+    if (json_is_true(trust))
+        origin = ORIGIN_TEMPLATE;
     if (json_is_object(json)) {
         value object = dict_new(r);
         const char *key;
         size_t key_len;
         json_t *member;
         json_object_keylen_foreach((json_t *)json, key, key_len, member) {
-            value name = import_string(r, key, key_len, bytes);
-            dict_set(r, object.dict, name, import(r, member, bytes, depth + 1));
+            value name = import_string(r, key, key_len, bytes, origin);
+            dict_set(r, object.dict, name, import(r, member, bytes, depth + 1, origin));
         }
         return object;
     }
     if (json_is_array(json)) {
         value list = list_new(r, json_array_size(json));
         for (size_t i = 0; i < json_array_size(json); i++)
-            list_add(&list, import(r, json_array_get(json, i), bytes, depth + 1));
+            list_add(&list, import(r, json_array_get(json, i), bytes, depth + 1, origin));
         return list;
     }
-    if (json_is_string(json))
-        return import_string(r, json_string_value(json), json_string_length(json), bytes);
+    if (json_is_string(json)) {
+        value s = import_string(r, json_string_value(json), json_string_length(json), bytes, origin);
+        return json_is_array(trust) ? origin_with_trusted(r, s, trust) : s;
+    }
     if (json_is_integer(json))
         return value_int(json_integer_value(json));
     if (json_is_real(json))
@@ -197,5 +213,5 @@ static value import(run *r, const json_t *json, size_t *bytes, int depth) {
 }
 
 value value_from_json(run *r, const json_t *json, size_t *bytes) {
-    return import(r, json, bytes, 0);
+    return import(r, json, bytes, 0, r->quotes ? ORIGIN_QUOTED : ORIGIN_TEMPLATE);
 }

@@ -1,7 +1,6 @@
 /* Python's values, as far as templates see them. All but namespaces, loops and generators are immutable, so
  * slices share their parent's memory and strings from the request are never copied on the way in.
- * Text moves only through run_write, string_take, value_concat and the * operator: whatever is to follow
- * where a byte came from belongs there. */
+ * A string knows where each of its bytes came from, so whatever copies text goes through origin.h. */
 #pragma once
 #include "base/json.h"
 #include "text/jinja/run.h"
@@ -33,6 +32,7 @@ struct value {
     uint8_t kind;   /* first, since value_concat tells an item from spare room by its first byte */
     bool is_markup; /* a string marked by `safe`: what is added to it gets escaped */
     bool may_grow;  /* made by value_concat, so spare room may follow it */
+    uint8_t origin; /* of a string's bytes: see origin.h */
     uint32_t len;   /* bytes of text, or items */
     union {
         int64_t integer; /* booleans too */
