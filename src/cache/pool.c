@@ -65,14 +65,8 @@ int32_t pool_free_pages(const page_pool *p) {
     return p->n_free_pages;
 }
 
-bool pool_fits_sequence(const page_pool *p, int32_t n_pages) {
-    if (p->n_reserved)
-        return p->reserved_runs.n_members > 0 && n_pages <= p->n_free_pages;
-    return (!p->slot_pages || p->whole_runs.n_members > 0) && n_pages <= p->n_free_pages - p->slot_pages;
-}
-
-double pool_usage(const page_pool *p) {
-    return 1 - (double)p->n_free_pages / (p->n_pages - p->n_reserved * p->slot_pages);
+int32_t pool_free_slots(const page_pool *p) {
+    return (p->n_reserved ? &p->reserved_runs : &p->whole_runs)->n_members;
 }
 
 int32_t pool_take_slot(page_pool *p) {
@@ -102,6 +96,27 @@ int32_t pool_take_page(page_pool *p) {
     bitset_put(&p->untaken, page, false);
     set_free_count(p, run, p->n_free[run] - 1);
     return page;
+}
+
+int32_t pool_vacate_slot(page_pool *p, bool (*may_move)(const void *context, int32_t page),
+                         const void *context, int32_t *moved_to) {
+    assert(p->slot_pages && !p->n_reserved && p->n_free_pages >= p->slot_pages);
+    int32_t best = -1;
+    for (int32_t run = 0; run < p->n_pages / p->run_pages; run++) {
+        bool is_better = p->n_free[run] > (best < 0 ? 0 : p->n_free[best]);
+        for (int32_t i = 0; is_better && i < p->run_pages; i++)
+            is_better = may_move(context, run * p->run_pages + i);
+        best = is_better ? run : best;
+    }
+    if (best < 0)
+        return -1;
+    set_free_count(p, best, 0);
+    for (int32_t i = 0; i < p->run_pages; i++) {
+        int32_t page = best * p->run_pages + i;
+        moved_to[i] = bitset_has(&p->untaken, page) ? -1 : pool_take_page(p);
+        bitset_put(&p->untaken, page, true);
+    }
+    return best * p->run_pages;
 }
 
 void pool_give_slot(page_pool *p, int32_t slot) {

@@ -12,14 +12,16 @@ void pool_free(page_pool *p);
 
 /* How many pages pool_take_page could still give. */
 int32_t pool_free_pages(const page_pool *p);
-/* Whether a slot and then n_pages pages can be taken. */
-bool pool_fits_sequence(const page_pool *p, int32_t n_pages);
-/* 0 to 1. Reserved slots do not count. */
-double pool_usage(const page_pool *p);
+/* How many slots pool_take_slot could, in a pool that has slots. */
+int32_t pool_free_slots(const page_pool *p);
 
 /* There must be room. In a pool without slots, every slot is 0 and takes nothing. */
 int32_t pool_take_slot(page_pool *p);
 int32_t pool_take_page(page_pool *p);
+/* Makes a slot of the emptiest broken run whose pages may all move, or returns -1. At least a slot's worth of
+ * pages must be free. The slot's page i gets moved_to[i] in its place, or -1 if it was free. */
+int32_t pool_vacate_slot(page_pool *p, bool (*may_move)(const void *context, int32_t page),
+                         const void *context, int32_t *moved_to);
 void pool_give_slot(page_pool *p, int32_t slot);
 void pool_give_page(page_pool *p, int32_t page);
 

@@ -5,19 +5,30 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "engine/cache_traffic.h"
 #include "engine/inbox.h"
 #include "engine/model_text.h"
 #include "engine/stats.h"
 
+#include <math.h>
 #include <sodium.h>
 #include <stdatomic.h>
 #include <string.h>
 
 enum { DEFAULT_MAX_QUEUED = 4096 };
 
+/* How often an engine with no step to run looks at its transfers. */
+static const double TRANSFER_POLL_SECONDS = 250e-6;
+
+static const kaon_error BROKE_GUIDE = {
+    .status = KAON_FAILED,
+    .message = "the model gave a token that the request's format does not allow",
+};
+
 struct kaon_engine {
     step_limits limits;
     engine_text text;
+    turn_tokens turns;
     int64_t max_open;
     inbox *inbox;
     stats_book stats;
@@ -27,6 +38,7 @@ struct kaon_engine {
     /* The rest belongs to that thread. */
     runner *runner;
     scheduler *sched;
+    cache_traffic traffic;
     buffer event_text;
     bool device_lost;
     kaon_error device_error;
@@ -35,6 +47,7 @@ struct kaon_engine {
 /* The books are settled first: whoever hears of a request's end finds it counted and its place free. */
 static void deliver(kaon_engine *e, open_request *r, engine_event *whole, int32_t n_accepted, double now) {
     kaon_event *event = &whole->base;
+    event->n_cached = min_int(r->seq.n_cached, r->seq.n_prompt);
     bool last = event->finish != KAON_RUNNING;
     stats_count_event(&e->stats, r, event, n_accepted, now);
     if (last) {
@@ -63,15 +76,13 @@ static void take_posted(kaon_engine *e) {
 static bool launch_step(kaon_engine *e) {
     const step_plan *plan = sched_plan(e->sched);
     stats_set_load(&e->stats, sched_get_load(e->sched));
-    if (!plan)
-        return false;
-    for (int32_t i = plan->n_decodes; i < plan->n_seqs; i++) {
+    for (int32_t i = plan ? plan->n_decodes : 0; plan && i < plan->n_seqs; i++) {
         open_request *r = sched_planned(e->sched, i)->owner;
         if (r->times.started == 0)
             r->times.started = clock_seconds();
     }
-    e->runner->launch(e->runner, plan);
-    return true;
+    traffic_launch(&e->traffic, plan);
+    return plan != NULL;
 }
 
 static void lose_device(kaon_engine *e) {
@@ -95,6 +106,8 @@ static void collect_step(kaon_engine *e) {
     for (int32_t i = 0; i < n_updates; i++) {
         open_request *r = updates[i].seq->owner;
         engine_event event = request_advance(r, &e->event_text, &updates[i]);
+        if (updates[i].broke_guide && event.base.error)
+            event.base.error = &BROKE_GUIDE;
         deliver(e, r, &event, updates[i].n_accepted, now);
     }
 }
@@ -103,19 +116,33 @@ static int32_t steps_in_flight(const kaon_engine *e) {
     return sched_get_load(e->sched).n_in_flight;
 }
 
+static void reset_cache(kaon_engine *e, const inbox_news *news) {
+    cache_reset(sched_cache(e->sched), !news->resets_host_tier);
+    stats_set_load(&e->stats, sched_get_load(e->sched));
+    inbox_finish_resets(e->inbox, news->n_resets);
+}
+
+/* Returns how long the engine may then sleep. */
+static double take_turn(kaon_engine *e) {
+    traffic_poll(&e->traffic, clock_seconds());
+    bool launched = sched_can_plan(e->sched) && launch_step(e);
+    if (steps_in_flight(e) == 0)
+        return sched_get_load(e->sched).cache.n_transfers ? TRANSFER_POLL_SECONDS : INFINITY;
+    if (!launched || !e->runner->runs_ahead || !sched_can_plan(e->sched))
+        collect_step(e);
+    return 0;
+}
+
 static void *run_steps(void *engine) {
     kaon_engine *e = engine;
-    int32_t depth = e->runner->runs_ahead ? MAX_STEPS_IN_FLIGHT : 1;
-    for (bool idle = true;;) {
-        inbox_news news = inbox_poll(e->inbox, idle);
+    for (double patience = INFINITY;; patience = take_turn(e)) {
+        inbox_news news = inbox_poll(e->inbox, patience);
+        if (news.n_resets)
+            reset_cache(e, &news);
         for (int32_t i = 0; i < news.n_posted; i++)
             take_posted(e);
         if (news.shut)
             break;
-        bool launched = launch_step(e);
-        idle = steps_in_flight(e) == 0;
-        if (!idle && (!launched || steps_in_flight(e) == depth))
-            collect_step(e);
     }
     while (!e->device_lost && steps_in_flight(e) > 0)
         collect_step(e);
@@ -136,6 +163,7 @@ kaon_engine *engine_start(runner *r, const engine_text *text, const kaon_options
     e->limits = r->limits;
     e->text = *text;
     drop_tokens_from(&e->text.eos_tokens, e->limits.vocab_size);
+    e->turns = text->chat ? chat_turn_tokens(text->chat) : (turn_tokens){-1, -1};
     int64_t max_queued = options->max_queued_requests > 0 ? options->max_queued_requests : DEFAULT_MAX_QUEUED;
     e->max_open = e->limits.max_seqs + max_queued;
     e->inbox = inbox_new(e->max_open);
@@ -145,6 +173,7 @@ kaon_engine *engine_start(runner *r, const engine_text *text, const kaon_options
     atomic_init(&e->next_seed, seed);
     e->runner = r;
     e->sched = sched_new(&e->limits, options->long_prefill_token_threshold);
+    e->traffic = (cache_traffic){.cache = sched_cache(e->sched), .runner = r};
     int status = pthread_create(&e->thread, NULL, run_steps, e);
     if (status != 0) {
         log_error("cannot start the engine's thread: %s", strerror(status));
@@ -217,14 +246,18 @@ static kaon_request with_default_length(const kaon_engine *e, const kaon_request
 
 uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extras extras, kaon_sink sink,
                        void *user, kaon_error *err) {
-    if (!sink)
-        return refuse_field(err, "sink", "sink must not be NULL");
-    if (!engine_check_request(e, request, err))
+    if (!(sink || refuse_field(err, "sink", "sink must not be NULL")) ||
+        !engine_check_request(e, request, err)) {
+        if (extras.guide)
+            extras.guide->free(extras.guide);
         return 0;
+    }
     kaon_request seeded = with_default_length(e, request);
     if (!seeded.has_seed)
         seeded.seed = mix64(atomic_fetch_add(&e->next_seed, 1));
     open_request *r = request_new(&e->limits, &e->text, &seeded, extras.format);
+    r->seq.guide = extras.guide;
+    sequence_find_turns(&r->seq, e->turns.user, e->turns.assistant);
     r->sink = sink;
     r->user = user;
     uint64_t id = inbox_submit(e->inbox, r, err);
@@ -240,4 +273,8 @@ uint64_t kaon_submit(kaon_engine *e, const kaon_request *request, kaon_sink sink
 
 void kaon_cancel(kaon_engine *e, uint64_t id) {
     inbox_cancel(e->inbox, id);
+}
+
+void engine_reset_cache(kaon_engine *e, bool keep_host_tier) {
+    inbox_reset_cache(e->inbox, !keep_host_tier);
 }

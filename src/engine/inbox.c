@@ -3,6 +3,7 @@
 #include "base/memory.h"
 
 #include <assert.h>
+#include <math.h>
 #include <pthread.h>
 
 /* Ids are consecutive, so they spread evenly without hashing. */
@@ -10,7 +11,8 @@ enum { ID_BUCKETS = 4096 };
 
 struct inbox {
     pthread_mutex_t lock;
-    pthread_cond_t has_news;
+    pthread_cond_t has_news, has_reset;
+    uint64_t n_resets_asked, n_resets_done;
     LIST_HEAD(, open_request) by_id[ID_BUCKETS];
     TAILQ_HEAD(, open_request) posted;
     inbox_news news;
@@ -24,6 +26,7 @@ inbox *inbox_new(int64_t max_open) {
     inbox *in = xcalloc(1, sizeof *in);
     pthread_mutex_init(&in->lock, NULL);
     pthread_cond_init(&in->has_news, NULL);
+    pthread_cond_init(&in->has_reset, NULL);
     TAILQ_INIT(&in->posted);
     in->max_open = max_open;
     return in;
@@ -33,6 +36,7 @@ void inbox_free(inbox *in) {
     assert(in->n_open == 0);
     pthread_mutex_destroy(&in->lock);
     pthread_cond_destroy(&in->has_news);
+    pthread_cond_destroy(&in->has_reset);
     free(in);
 }
 
@@ -95,6 +99,7 @@ void inbox_shut(inbox *in, const kaon_error *reason) {
             LIST_FOREACH (r, &in->by_id[i], id_link)
                 post_cancelled(in, r);
         pthread_cond_signal(&in->has_news);
+        pthread_cond_broadcast(&in->has_reset);
     }
     pthread_mutex_unlock(&in->lock);
 }
@@ -106,13 +111,46 @@ int32_t inbox_count_open(inbox *in) {
     return n_open;
 }
 
-inbox_news inbox_poll(inbox *in, bool wait) {
+void inbox_reset_cache(inbox *in, bool with_host_tier) {
     pthread_mutex_lock(&in->lock);
-    while (wait && in->news.n_posted == 0 && !in->news.shut)
+    in->news.n_resets++;
+    in->news.resets_host_tier |= with_host_tier;
+    pthread_cond_signal(&in->has_news);
+    for (uint64_t own = ++in->n_resets_asked; in->n_resets_done < own && !in->news.shut;)
+        pthread_cond_wait(&in->has_reset, &in->lock);
+    pthread_mutex_unlock(&in->lock);
+}
+
+static bool has_news(const inbox *in) {
+    return in->news.n_posted || in->news.n_resets || in->news.shut;
+}
+
+static void sleep_at_most(inbox *in, double seconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    int64_t nanoseconds = until.tv_nsec + (int64_t)(seconds * 1e9);
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    pthread_cond_clockwait(&in->has_news, &in->lock, CLOCK_MONOTONIC, &until);
+}
+
+inbox_news inbox_poll(inbox *in, double seconds) {
+    pthread_mutex_lock(&in->lock);
+    while (isinf(seconds) && !has_news(in))
         pthread_cond_wait(&in->has_news, &in->lock);
+    if (seconds > 0 && !has_news(in))
+        sleep_at_most(in, seconds);
     inbox_news news = in->news;
+    in->news.n_resets = 0;
+    in->news.resets_host_tier = false;
     pthread_mutex_unlock(&in->lock);
     return news;
+}
+
+void inbox_finish_resets(inbox *in, int32_t n_resets) {
+    pthread_mutex_lock(&in->lock);
+    in->n_resets_done += (uint64_t)n_resets;
+    pthread_cond_broadcast(&in->has_reset);
+    pthread_mutex_unlock(&in->lock);
 }
 
 open_request *inbox_take(inbox *in, bool *cancelled) {

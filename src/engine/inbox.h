@@ -16,16 +16,21 @@ void inbox_cancel(inbox *in, uint64_t id);
 /* Refuses later requests for this reason, and posts all open ones as cancelled. The first call counts. */
 void inbox_shut(inbox *in, const kaon_error *reason);
 int32_t inbox_count_open(inbox *in);
+/* Asks for a reset of the prefix cache, and waits until it is done or the inbox is shut. */
+void inbox_reset_cache(inbox *in, bool with_host_tier);
 
 /* The engine's thread. */
 
 typedef struct {
     int32_t n_posted;
+    int32_t n_resets;
+    bool resets_host_tier;
     bool shut;
 } inbox_news;
 
-/* With `wait`, sleeps until there is some. */
-inbox_news inbox_poll(inbox *in, bool wait);
+/* Sleeps until there is some, for at most that long, which may be infinite. A reset is reported once. */
+inbox_news inbox_poll(inbox *in, double seconds);
+void inbox_finish_resets(inbox *in, int32_t n_resets);
 /* The oldest posted request. It is new, unless it is cancelled. */
 open_request *inbox_take(inbox *in, bool *cancelled);
 /* The request is no longer open, and the caller may free it. */

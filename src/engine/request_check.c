@@ -106,13 +106,19 @@ static bool check_stops(const kaon_request *r, int32_t vocab_size, kaon_error *e
     return true;
 }
 
+static bool check_salt(const char *salt, kaon_error *err) {
+    return !salt || strlen(salt) <= KAON_MAX_SALT_BYTES ||
+           refuse_field(err, "cache_salt", "cache_salt has %zu bytes; at most %d are allowed", strlen(salt),
+                        KAON_MAX_SALT_BYTES);
+}
+
 bool request_check(const step_limits *limits, const kaon_request *request, kaon_error *err) {
     int32_t vocab_size = limits->vocab_size;
     int32_t max_top = min_int(KAON_MAX_TOP_LOGPROBS, vocab_size);
     return check_lengths(limits, request, err) &&
            request_check_tokens("prompt", request->prompt, request->n_prompt, vocab_size, err) &&
            check_sampling(request, err) && check_bias(request, vocab_size, err) &&
-           check_stops(request, vocab_size, err) &&
+           check_stops(request, vocab_size, err) && check_salt(request->cache_salt, err) &&
            (request->top_logprobs == -1 ||
             check_range("top_logprobs", request->top_logprobs, 0, max_top, err));
 }

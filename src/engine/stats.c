@@ -47,6 +47,7 @@ void stats_set_load(stats_book *book, sched_load load) {
     pthread_mutex_lock(&book->lock);
     book->values.n_running = load.n_running;
     book->values.cache_usage = load.cache_usage;
+    book->values.cache = load.cache;
     book->values.preemptions = load.preemptions;
     pthread_mutex_unlock(&book->lock);
 }

@@ -3,14 +3,16 @@
 #include "sched/state.h"
 
 #include <assert.h>
+#include <string.h>
 
 scheduler *sched_new(const step_limits *limits, int32_t max_chunk_rows) {
     scheduler *s = xcalloc(1, sizeof *s);
     s->limits = *limits;
     s->max_chunk_rows = max_chunk_rows > 0 ? max_chunk_rows : limits->max_rows;
-    s->pool = pool_new(limits->n_pages, limits->slot_pages, limits->n_slots);
+    s->cache = cache_new(limits, admission_follow_moves, s);
     TAILQ_INIT(&s->running);
     TAILQ_INIT(&s->waiting);
+    TAILQ_INIT(&s->ending);
 
     /* All that run must be able to decode in one step. */
     int32_t max_decodes = min_int(limits->max_rows, limits->max_outputs) / (1 + limits->n_drafts);
@@ -18,7 +20,7 @@ scheduler *sched_new(const step_limits *limits, int32_t max_chunk_rows) {
     assert(s->n_seats > 0);
     size_t n_seats = (size_t)s->n_seats;
     s->max_pages = pages_for_rows(s, sequence_length_limit(limits) + 2 * limits->n_drafts);
-    s->page_tables = xcalloc(n_seats * (size_t)s->max_pages, sizeof *s->page_tables);
+    s->seated = (sequence **)xcalloc(n_seats, sizeof(sequence *));
     s->free_seats = xcalloc(n_seats, sizeof *s->free_seats);
     for (int32_t i = 0; i < s->n_seats; i++)
         s->free_seats[i] = s->n_seats - 1 - i;
@@ -27,19 +29,24 @@ scheduler *sched_new(const step_limits *limits, int32_t max_chunk_rows) {
         s->flights[i].entries = xcalloc(n_seats, sizeof(flight_entry));
     s->plan.seqs = xcalloc(n_seats, sizeof *s->plan.seqs);
     s->plan.words = xcalloc((size_t)limits->max_words, sizeof *s->plan.words);
+    s->max_checkpoints = limits->max_rows / PAGE_TOKENS + MAX_WISHES + s->n_seats;
+    s->plan.checkpoints = xcalloc((size_t)s->max_checkpoints, sizeof *s->plan.checkpoints);
+    s->likelihoods = xcalloc((size_t)s->max_checkpoints, sizeof *s->likelihoods);
     s->prefills = (sequence **)xcalloc(n_seats, sizeof(sequence *));
     s->updates = xcalloc(n_seats, sizeof *s->updates);
     return s;
 }
 
 void sched_free(scheduler *s) {
-    pool_free(s->pool);
-    free(s->page_tables);
+    cache_free(s->cache);
+    free((void *)s->seated);
     free(s->free_seats);
     for (int i = 0; i < MAX_STEPS_IN_FLIGHT; i++)
         free(s->flights[i].entries);
     free(s->plan.seqs);
     free(s->plan.words);
+    free(s->plan.checkpoints);
+    free(s->likelihoods);
     free((void *)s->prefills);
     free(s->updates);
     free(s);
@@ -61,30 +68,66 @@ void sched_remove(scheduler *s, sequence *seq) {
     }
 }
 
+static bool is_stop_token(const sequence *seq, int32_t token) {
+    for (int32_t i = 0; seq->n_tokens >= seq->sampling.banned_until && i < seq->stop_tokens.n; i++)
+        if (seq->stop_tokens.ids[i] == token)
+            return true;
+    return false;
+}
+
+/* It cuts the tokens where the seat does. */
+static void take_tokens(sched_update *update, int32_t n_standing) {
+    sequence *seq = update->seq;
+    while (update->n_tokens < n_standing && !seq->has_ended) {
+        int32_t token = update->tokens[update->n_tokens].token;
+        update->broke_guide = token != NO_TOKEN && seq->guide && !seq->guide->advance(seq->guide, token);
+        update->failed = token == NO_TOKEN || update->broke_guide;
+        if (update->failed)
+            return;
+        seq->has_ended = is_stop_token(seq, token) || seq->n_tokens + 1 == seq->max_length;
+        seq->tokens[seq->n_tokens++] = token;
+        update->n_tokens++;
+    }
+}
+
 static sched_update commit_entry(const flight_entry *entry, const kaon_token *outputs, int32_t n_kept) {
     sequence *seq = entry->seq;
     assert(n_kept > 0 && n_kept <= entry->n_scores + entry->max_picks);
     seq->min_pending -= entry->max_picks > 0;
     seq->max_pending -= entry->max_picks;
-
-    int32_t n_wanted = min_int(n_kept, entry->n_scores + seq->max_length - seq->n_tokens);
-    int32_t n_good = 0;
-    while (n_good < n_wanted && outputs[n_good].token != NO_TOKEN)
-        n_good++;
-    sched_update update = {
-        .seq = seq,
-        .scored = outputs,
-        .n_scored = min_int(n_good, entry->n_scores),
-        .tokens = outputs + entry->n_scores,
-        .n_tokens = max_int(n_good - entry->n_scores, 0),
-        .n_accepted = entry->decode ? n_kept - 1 : -1,
-        .failed = n_good < n_wanted,
-    };
-    for (int32_t i = 0; i < update.n_tokens; i++)
-        seq->tokens[seq->n_tokens++] = update.tokens[i].token;
-    bool has_all = sequence_generates(seq) ? seq->n_tokens == seq->max_length : entry->ends_scoring;
-    update.complete = has_all && !update.failed;
+    sched_update update = {.seq = seq,
+                           .scored = outputs,
+                           .tokens = outputs + entry->n_scores,
+                           .n_accepted = entry->decode ? n_kept - 1 : -1};
+    while (update.n_scored < entry->n_scores && outputs[update.n_scored].token != NO_TOKEN)
+        update.n_scored++;
+    update.failed = update.n_scored < entry->n_scores;
+    if (!update.failed)
+        take_tokens(&update, n_kept - entry->n_scores);
+    update.complete = !update.failed && (sequence_generates(seq) ? seq->has_ended : entry->ends_scoring);
     return update;
+}
+
+/* Keeps up with what the step did to the sequence's seat and pages. */
+static void follow_device(scheduler *s, const sched_update *update, const int32_t *drafts, bool decode) {
+    sequence *seq = update->seq;
+    const step_limits *l = &s->limits;
+    seq->n_records =
+        decode ? delta_first_record(seq->n_records, 1 + l->n_drafts, l->max_records) + update->n_tokens : 0;
+    if (seq->guide && drafts)
+        memcpy(seq->drafts, drafts, (size_t)l->n_drafts * sizeof *drafts);
+    if (!l->prefix_caching)
+        return;
+    if (update->failed && !update->broke_guide) {
+        admission_detach(s, seq);
+        cache_forget_unproven(s->cache, sequence_prefix(seq, seq->n_tokens - 1));
+        return;
+    }
+    if (seq->state == SEQ_RUNNING)
+        reuse_file_pages(s, seq);
+    if (update->n_tokens > 0 && !seq->has_output)
+        cache_prove(s->cache, sequence_prefix(seq, seq->n_tokens - 1));
+    seq->has_output |= update->n_tokens > 0;
 }
 
 const sched_update *sched_commit(scheduler *s, const step_result *result, int32_t *n_updates) {
@@ -95,18 +138,26 @@ const sched_update *sched_commit(scheduler *s, const step_result *result, int32_
     int32_t n = 0;
     for (int32_t i = 0; i < f->n_entries; i++) {
         const flight_entry *entry = &f->entries[i];
-        if (entry->seq && entry->n_scores + entry->max_picks > 0)
-            s->updates[n++] = commit_entry(entry, result->outputs + entry->first_output, result->n_kept[i]);
+        if (!entry->seq || entry->n_scores + entry->max_picks == 0)
+            continue;
+        s->updates[n] = commit_entry(entry, result->outputs + entry->first_output, result->n_kept[i]);
+        const int32_t *drafts = result->drafts ? result->drafts + (int64_t)i * s->limits.n_drafts : NULL;
+        follow_device(s, &s->updates[n++], drafts, entry->decode);
     }
     *n_updates = n;
     return s->updates;
+}
+
+cache *sched_cache(const scheduler *s) {
+    return s->cache;
 }
 
 sched_load sched_get_load(const scheduler *s) {
     return (sched_load){
         .n_running = s->n_running,
         .n_in_flight = s->n_in_flight,
-        .cache_usage = pool_usage(s->pool),
+        .cache_usage = cache_usage(s->cache),
+        .cache = *cache_get_counts(s->cache),
         .preemptions = s->preemptions,
     };
 }
@@ -125,15 +176,23 @@ static bool audit_seats(const scheduler *s, kaon_error *err) {
     return seat == s->n_seats || refuse(err, "seat %d is lost, or held twice", seat);
 }
 
-bool sched_audit(const scheduler *s, kaon_error *err) {
-    token_list pages = {0}, slots = {0};
+static void add_claims(cache_claims *claims, const struct sequence_queue *queue) {
     const sequence *seq;
-    TAILQ_FOREACH (seq, &s->running, link) {
-        token_list_append(&pages, seq->pages, seq->n_pages);
-        token_list_push(&slots, seq->slot);
+    TAILQ_FOREACH (seq, queue, link) {
+        token_list_append(&claims->pages, seq->pages + seq->n_filed, seq->n_pages - seq->n_filed);
+        token_list_push(&claims->slots, seq->slot);
+        claims->holds[claims->n_holds++] = seq->last_filed;
     }
-    bool ok = audit_seats(s, err) && pool_audit(s->pool, pages.ids, pages.n, slots.ids, slots.n, err);
-    token_list_free(&pages);
-    token_list_free(&slots);
+}
+
+bool sched_audit(const scheduler *s, kaon_error *err) {
+    size_t most = (size_t)s->n_seats * (1 + MAX_STEPS_IN_FLIGHT);
+    cache_claims claims = {.holds = (cache_entry **)xcalloc(most, sizeof(cache_entry *))};
+    add_claims(&claims, &s->running);
+    add_claims(&claims, &s->ending);
+    bool ok = audit_seats(s, err) && cache_audit(s->cache, &claims, err);
+    token_list_free(&claims.pages);
+    token_list_free(&claims.slots);
+    free((void *)claims.holds);
     return ok;
 }

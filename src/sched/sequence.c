@@ -63,11 +63,20 @@ void sequence_init(sequence *seq, const step_limits *limits, const kaon_request 
     token_list_append(&seq->stop_tokens, request->stop_tokens, request->n_stop_tokens);
     if (!request->ignore_eos)
         token_list_append(&seq->stop_tokens, eos_tokens->ids, eos_tokens->n);
+    if (!limits->prefix_caching)
+        return;
+    seq->chain = key_chain_new(request->cache_salt, limits->n_drafts > 0);
+    key_chain_reserve(&seq->chain, n_prompt);
+    key_chain_extend(&seq->chain, seq->tokens, n_prompt);
 }
 
 void sequence_free(sequence *seq) {
     free(seq->tokens);
     free(seq->bias);
+    free(seq->pages);
+    key_chain_free(&seq->chain);
+    if (seq->guide)
+        seq->guide->free(seq->guide);
     token_list_free(&seq->stop_tokens);
 }
 

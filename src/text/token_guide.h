@@ -2,6 +2,8 @@
 #pragma once
 #include "base/numbers.h"
 
+#include <stdbool.h>
+
 typedef struct token_guide token_guide;
 
 /* In a mask, bit t % 32 of word t / 32 is set if token t may come. */

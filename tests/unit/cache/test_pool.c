@@ -17,8 +17,8 @@ static void pages_fill_broken_runs_first(void **state) {
     for (int page = 5; page < 8; page++)
         assert_int_equal(pool_take_page(p), page);
     assert_int_equal(pool_take_page(p), 0);
-    assert_true(pool_fits_sequence(p, 3));
-    assert_false(pool_fits_sequence(p, 4));
+    assert_int_equal(pool_free_pages(p), 7);
+    assert_int_equal(pool_free_slots(p), 1);
     assert_int_equal(pool_take_slot(p), 8);
     pool_free(p);
 }
@@ -32,25 +32,44 @@ static void scattered_pages_make_no_slot(void **state) {
     for (int page = 1; page < 4; page++)
         pool_give_page(p, page);
     assert_int_equal(pool_free_pages(p), 6);
-    assert_false(pool_fits_sequence(p, 0));
+    assert_int_equal(pool_free_slots(p), 0);
     pool_give_page(p, 4);
     assert_int_equal(pool_take_slot(p), 4);
+    pool_free(p);
+}
+
+static bool is_not_pinned(const void *pinned, int32_t page) {
+    return page != *(const int32_t *)pinned;
+}
+
+static void the_emptiest_run_without_a_pin_is_vacated(void **state) {
+    (void)state;
+    page_pool *p = pool_new(12, 4, 0);
+    while (pool_free_pages(p) > 0)
+        pool_take_page(p);
+    const int32_t given[] = {0, 5, 6, 8, 9, 11}, pinned = 10;
+    for (int i = 0; i < COUNT_OF(given); i++)
+        pool_give_page(p, given[i]);
+    int32_t moved_to[4], slot = pool_vacate_slot(p, is_not_pinned, &pinned, moved_to);
+    assert_int_equal(slot, 4);
+    assert_memory_equal(moved_to, ((int32_t[]){0, -1, -1, 8}), sizeof moved_to);
+    kaon_error err;
+    assert_true(pool_audit(p, (int32_t[]){0, 1, 2, 3, 8, 10}, 6, &slot, 1, &err));
     pool_free(p);
 }
 
 static void reserved_runs_hold_only_slots(void **state) {
     (void)state;
     page_pool *p = pool_new(14, 3, 2);
-    assert_true(pool_fits_sequence(p, 8));
-    assert_false(pool_fits_sequence(p, 9));
+    assert_int_equal(pool_free_slots(p), 2);
     assert_int_equal(pool_take_slot(p), 0);
     assert_int_equal(pool_take_slot(p), 3);
-    assert_false(pool_fits_sequence(p, 1));
-    assert_true(pool_usage(p) == 0);
+    assert_int_equal(pool_free_slots(p), 0);
+    assert_int_equal(pool_free_pages(p), 8);
     pool_give_slot(p, 0);
     while (pool_free_pages(p) > 0)
         assert_in_range(pool_take_page(p), 6, 13);
-    assert_true(pool_usage(p) == 1);
+    assert_int_equal(pool_free_slots(p), 1);
     pool_free(p);
 }
 
@@ -63,7 +82,7 @@ static void without_slots_the_lowest_page_goes_first(void **state) {
         pool_give_page(p, page);
     assert_int_equal(pool_take_page(p), 0);
     assert_int_equal(pool_take_slot(p), 0);
-    assert_true(pool_fits_sequence(p, 1000 - 137));
+    assert_int_equal(pool_free_pages(p), 1000 - 137);
     pool_free(p);
 }
 
@@ -100,7 +119,7 @@ static void random_traffic_keeps_the_books(void **state) {
             uint64_t draw = mix64((uint64_t)shape << 32 | (uint64_t)turn);
             bool filling = turn / 1000 % 2 == 0;
             bool take = (draw % 8 != 0) == filling, slot = (draw >> 8) % 10 == 0;
-            if (take && slot && pool_fits_sequence(p, 0))
+            if (take && slot && pool_free_slots(p) > 0)
                 token_list_push(&slots, pool_take_slot(p));
             else if (take && !slot && pool_free_pages(p) > 0)
                 token_list_push(&pages, pool_take_page(p));
@@ -122,6 +141,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_fill_broken_runs_first),
         cmocka_unit_test(scattered_pages_make_no_slot),
+        cmocka_unit_test(the_emptiest_run_without_a_pin_is_vacated),
         cmocka_unit_test(reserved_runs_hold_only_slots),
         cmocka_unit_test(without_slots_the_lowest_page_goes_first),
         cmocka_unit_test(audit_finds_faults),

@@ -33,6 +33,8 @@ static bool is_among(const int32_t *tokens, int32_t n, int32_t token) {
 }
 
 static bool is_banned(const fake_context *c, const fake_sampler *sampler, int32_t token) {
+    if (sampler->mask && !(sampler->mask[token / 32] >> (token % 32) & 1))
+        return true;
     return c->length < sampler->sampling.banned_until &&
            is_among(sampler->banned, sampler->sampling.n_banned, token);
 }
@@ -67,7 +69,8 @@ static void read_prompt(fake_context *c, fake_answer *answer, const kaon_request
     }
 }
 
-static void generate(fake_context *c, fake_answer *answer, const kaon_request *r, int32_t max_tokens) {
+static void generate(fake_context *c, fake_answer *answer, const kaon_request *r, int32_t max_tokens,
+                     token_guide *guide) {
     token_list stops = {0};
     token_list_append(&stops, r->stop_tokens, r->n_stop_tokens);
     if (!r->ignore_eos)
@@ -83,6 +86,8 @@ static void generate(fake_context *c, fake_answer *answer, const kaon_request *r
                             .bias = r->logit_bias,
                             .banned = stops.ids};
     while (answer->finish == KAON_FINISH_LENGTH && answer->n_tokens < max_tokens) {
+        uint32_t mask[FAKE_VOCAB];
+        sampler.mask = guide && guide->write_masks(guide, mask, NULL, 0) ? mask : NULL;
         kaon_token next = fake_pick(c, &sampler);
         if (next.token == NO_TOKEN) {
             answer->finish = KAON_FINISH_ERROR;
@@ -93,19 +98,27 @@ static void generate(fake_context *c, fake_answer *answer, const kaon_request *r
             answer->finish = KAON_FINISH_STOP;
         fake_advance(c, next.token);
         c->seen[next.token]++;
+        if (guide)
+            guide->advance(guide, next.token);
     }
     token_list_free(&stops);
 }
 
-fake_answer fake_solo_run(const kaon_request *request, int32_t length_limit) {
+fake_answer fake_guided_run(const kaon_request *request, int32_t length_limit, token_guide *guide) {
     int32_t max_tokens = request->max_tokens < 0 ? length_limit - request->n_prompt : request->max_tokens;
     fake_answer answer = {.scored = xcalloc((size_t)request->n_prompt, sizeof(kaon_token)),
                           .tokens = xcalloc((size_t)max_tokens + 1, sizeof(kaon_token)),
                           .finish = KAON_FINISH_LENGTH};
     fake_context context = {0};
     read_prompt(&context, &answer, request);
-    generate(&context, &answer, request, max_tokens);
+    generate(&context, &answer, request, max_tokens, guide);
+    if (guide)
+        guide->free(guide);
     return answer;
+}
+
+fake_answer fake_solo_run(const kaon_request *request, int32_t length_limit) {
+    return fake_guided_run(request, length_limit, NULL);
 }
 
 void fake_answer_free(fake_answer *answer) {

@@ -3,6 +3,7 @@
 #pragma once
 #include "base/buffer.h"
 #include "ops/plan.h"
+#include "text/token_guide.h"
 
 /* Tokens below 256 are bytes. Unless biased, the model picks the letters a to p, and now and then FAKE_EOS.
  */
@@ -19,6 +20,7 @@ typedef struct {
     step_sampling sampling;
     const kaon_logit_bias *bias;
     const int32_t *banned;
+    const uint32_t *mask; /* or NULL */
 } fake_sampler;
 
 /* What a token leaves in the paged cache, and how the cells before a row are read. */
@@ -37,4 +39,6 @@ typedef struct {
 
 /* The request run alone, token by token, with no scheduler, cache or drafts. Stop strings are not applied. */
 fake_answer fake_solo_run(const kaon_request *request, int32_t length_limit);
+/* Likewise. It frees the guide, which may be NULL. */
+fake_answer fake_guided_run(const kaon_request *request, int32_t length_limit, token_guide *guide);
 void fake_answer_free(fake_answer *answer);
