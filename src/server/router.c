@@ -45,6 +45,7 @@ static const route routes[] = {
     {"/server_info", handle_server_info, .is_post = false},
     {"/debug/mtp_stats", handle_mtp_stats, .is_post = false},
     {"/debug/cache_stats", handle_cache_stats, .is_post = false},
+    {"/reset_prefix_cache", handle_reset_prefix_cache, .is_post = true, .body_is_optional = true},
     {"/health", handle_health, .is_open = true},
 };
 
@@ -82,6 +83,7 @@ static void end_job(void *arg) {
     LIST_REMOVE(j, link);
     generation_request_free(&j->call.generation);
     buffer_free(&j->call.reply);
+    free(j->call.query);
     free(j);
 }
 
@@ -177,6 +179,8 @@ static void send_to_pool(job *j, struct evhttp_request *request) {
     /* The body moves out of the request, which goes when its client does. */
     j->body = evbuffer_new();
     evbuffer_add_buffer(j->body, evhttp_request_get_input_buffer(request));
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
+    j->call.query = query ? xstrdup(query) : NULL;
     j->router->backlog_requests++;
     j->router->backlog_bytes += j->body_bytes;
     j->task = (pool_task){.run = prepare, .user = j};

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     const service *service;
     const json_t *body; /* an object for POST, else NULL. It is freed when the handler returns */
+    char *query;        /* what follows the "?" of a POST's address, or NULL */
     buffer reply;
     const char *content_type;      /* JSON unless the handler says otherwise */
     generation_request generation; /* runs if it has a writer */
@@ -28,7 +29,7 @@ typedef bool handler(call *c, kaon_error *err);
 handler handle_chat_completions, handle_completions, handle_tokenize, handle_detokenize,
     handle_tokenizer_info;
 handler handle_models, handle_health, handle_metrics, handle_server_info, handle_mtp_stats;
-handler handle_cache_stats;
+handler handle_cache_stats, handle_reset_prefix_cache;
 handler handle_responses;
 
 /* Fails for good once the engine has lost its device. */
