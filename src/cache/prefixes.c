@@ -159,17 +159,29 @@ void cache_touch(cache *c, prefix p) {
         e->last_used = c->clock;
 }
 
+/* Steps through the prefix's checkpoints that end just after a page, longest first. Start with NULL. */
+static cache_entry *next_checkpoint(const cache *c, const cache_entry *page, prefix p,
+                                    const cache_entry *last) {
+    p.length = last ? last->length - 1 : p.length;
+    return page ? find_checkpoint_after(c, page, p, false) : NULL;
+}
+
 void cache_prove(cache *c, prefix p) {
-    for (cache_entry *e = find_last_page(c, p); e && !e->is_proven; e = e->parent)
-        e->is_proven = true;
+    for (cache_entry *page = find_last_page(c, p); page; page = page->parent) {
+        for (cache_entry *e = NULL; (e = next_checkpoint(c, page, p, e));)
+            e->is_proven = true;
+        if (page->is_proven)
+            return;
+        page->is_proven = true;
+    }
 }
 
 void cache_forget_unproven(cache *c, prefix p) {
     cache_entry *page = find_last_page(c, p);
     for (; page && !page->is_proven; page = page->parent)
         page->is_forgotten = true;
-    for (cache_entry *e; page && (e = find_checkpoint_after(c, page, p, false));)
-        e->is_forgotten = true;
+    for (cache_entry *e = NULL; (e = next_checkpoint(c, page, p, e));)
+        e->is_forgotten = !e->is_proven;
     entries_sweep(c);
 }
 

@@ -1,0 +1,269 @@
+/* What the prefix cache keeps, and who waits for whom. That hits give the right results is tested in
+ * engine/test_batching.c. */
+#include "base/memory.h"
+#include "sched/sched.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+enum { MAX_SEQS = 16, SLOT_PAGES = 41, TURN = 1, FIRST_WORD = 2, VOCAB = 1 << 20, LONGEST = 1 << 18 };
+
+typedef struct {
+    step_limits limits;
+    scheduler *sched;
+    cache *cache;
+    bool holds_transfers[N_DIRECTIONS];
+    int64_t n_prefilled;
+    int32_t last_output; /* what every row gives */
+} bench;
+
+static bench open_bench(int32_t n_pages, int32_t n_host_pages) {
+    bench b = {.limits = {.vocab_size = VOCAB,
+                          .max_model_len = LONGEST,
+                          .max_seqs = MAX_SEQS,
+                          .max_rows = 4096,
+                          .max_outputs = MAX_SEQS,
+                          .max_words = 1 << 20,
+                          .n_pages = n_pages,
+                          .slot_pages = SLOT_PAGES,
+                          .max_records = 12,
+                          .prefix_caching = true,
+                          .checkpoint_interval = 8192,
+                          .n_host_pages = n_host_pages}};
+    b.sched = sched_new(&b.limits, 0);
+    b.cache = sched_cache(b.sched);
+    return b;
+}
+
+/* Turns of these lengths, each with the text of that number; then a reply's header. A length of 0 ends them.
+ */
+typedef struct {
+    int32_t length, text;
+} turn;
+
+static sequence *add_chat(bench *b, const turn *turns, int32_t max_tokens) {
+    token_list prompt = {0};
+    for (; turns->length; turns++)
+        for (int32_t i = 0; i < turns->length; i++) {
+            uint64_t word = mix64((uint64_t)turns->text << 32 | (uint64_t)i) % (VOCAB - FIRST_WORD);
+            token_list_push(&prompt, i ? FIRST_WORD + (int32_t)word : TURN);
+        }
+    token_list_append(&prompt, (int32_t[]){TURN, FIRST_WORD, FIRST_WORD}, 3);
+    kaon_request r = {
+        .prompt = prompt.ids, .n_prompt = prompt.n, .max_tokens = max_tokens, .repetition_penalty = 1};
+    sequence *seq = xmalloc(sizeof *seq);
+    sequence_init(seq, &b->limits, &r, &(token_list){0});
+    sequence_find_turns(seq, TURN, TURN);
+    sched_add(b->sched, seq);
+    token_list_free(&prompt);
+    return seq;
+}
+
+#define add(b, ...) add_chat(b, (turn[]){__VA_ARGS__, {0, 0}}, 5)
+
+static void step(bench *b) {
+    for (transfer_direction direction = 0; direction < N_DIRECTIONS; direction++)
+        while (!b->holds_transfers[direction] && cache_awaits_transfer(b->cache, direction))
+            cache_end_transfer(b->cache, direction, true);
+    const step_plan *plan = sched_plan(b->sched);
+    int32_t n, n_kept[MAX_SEQS];
+    cache_take_copies(b->cache, &n);
+    while (cache_next_transfer(b->cache, FROM_HOST) || cache_next_transfer(b->cache, TO_HOST))
+        continue;
+    if (!plan)
+        return;
+    kaon_token outputs[MAX_SEQS];
+    for (int32_t i = 0; i < plan->n_seqs; i++) {
+        n_kept[i] = plan->seqs[i].n_outputs;
+        outputs[i].token = b->last_output;
+    }
+    b->n_prefilled += plan->n_rows - plan->n_decodes;
+    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, n_kept, NULL}, &n);
+    for (int32_t i = 0; i < n; i++)
+        if (updates[i].complete || updates[i].failed)
+            sched_remove(b->sched, updates[i].seq);
+}
+
+/* Returns how many of its tokens were cached. */
+static int32_t drop(bench *b, sequence *seq) {
+    int32_t n_cached = seq->n_cached;
+    sched_remove(b->sched, seq);
+    sequence_free(seq);
+    free(seq);
+    return n_cached;
+}
+
+static int32_t finish(bench *b, sequence *seq) {
+    for (int i = 0; seq->state != SEQ_DETACHED; i++) {
+        assert_true(i < 1000);
+        step(b);
+    }
+    return drop(b, seq);
+}
+
+#define ask(b, ...) finish(b, add(b, __VA_ARGS__))
+
+static void close_bench(bench *b) {
+    kaon_error err;
+    assert_true(sched_audit(b->sched, &err));
+    sched_free(b->sched);
+}
+
+static void a_chat_resumes_where_prompts_part(void **state) {
+    (void)state;
+    bench b = open_bench(5000, 0);
+    assert_int_equal(ask(&b, {700, 1}, {20000, 2}), 0);
+    assert_int_equal(ask(&b, {700, 1}, {20000, 2}, {50, 3}, {50, 4}), 20700);
+    assert_int_equal(ask(&b, {700, 1}, {500, 5}), 700);
+    assert_int_equal(ask(&b, {700, 1}, {19940, 2}, {500, 6}), 20700 - 72);
+    assert_int_equal(ask(&b, {700, 1}, {18000, 2}, {500, 7}), 2 * 8192);
+    assert_int_equal(ask(&b, {700, 1}, {18000, 2}, {500, 8}), 18700 / PAGE_TOKENS * PAGE_TOKENS);
+    close_bench(&b);
+}
+
+static void requests_that_come_together_run_their_common_start_once(void **state) {
+    (void)state;
+    bench b = open_bench(5000, 0);
+    sequence *seqs[8];
+    for (int i = 0; i < COUNT_OF(seqs); i++)
+        seqs[i] = add(&b, {10, 1}, {9000, 2}, {100, 10 + i});
+    for (int i = 0; i < COUNT_OF(seqs); i++)
+        assert_int_equal(finish(&b, seqs[i]), i ? 9011 : 0);
+    assert_int_equal(b.n_prefilled, 9011 + COUNT_OF(seqs) * 102);
+    close_bench(&b);
+}
+
+static void a_short_request_does_not_wait_for_a_queued_leader(void **state) {
+    (void)state;
+    bench b = open_bench(9000, 0);
+    sequence *first = add(&b, {200000, 1}), *second = add(&b, {1000, 2}, {200000, 3});
+    assert_int_equal(ask(&b, {1000, 2}, {10, 4}), 0);
+    assert_true(sequence_rows_left(first) > 150000);
+    drop(&b, first);
+    drop(&b, second);
+    close_bench(&b);
+}
+
+static void a_cancelled_prefill_goes_on_where_it_stopped(void **state) {
+    (void)state;
+    bench b = open_bench(5000, 0);
+    sequence *seq = add(&b, {100, 1}, {30000, 2});
+    for (int i = 0; i < 3; i++)
+        step(&b);
+    drop(&b, seq);
+    assert_int_equal(ask(&b, {100, 1}, {30000, 2}), 3 * 4096);
+    close_bench(&b);
+}
+
+/* Between two uses of the system prompt, the others write more than the pool holds. */
+static void a_stream_of_other_prompts_does_not_flush_a_shared_state(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 0);
+    for (int i = 0; i < 3; i++)
+        ask(&b, {10000, 1}, {100, 10 + i});
+    for (int i = 0; i < 30; i++)
+        ask(&b, {10, 2}, {2000, 100 + i});
+    assert_true(cache_get_counts(b.cache)->checkpoints_evicted > 0);
+    assert_int_equal(ask(&b, {10000, 1}, {100, 20}), 10000);
+    close_bench(&b);
+}
+
+static void a_busy_chats_old_checkpoints_go_before_an_idle_chat(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 0);
+    ask(&b, {10, 1}, {30000, 2});
+    turn turns[62] = {{10, 3}};
+    for (int i = 1; i <= 60; i++) {
+        turns[i] = (turn){300, 100 + i};
+        assert_int_equal(finish(&b, add_chat(&b, turns, 5)), i > 1 ? 10 + 300 * (i - 1) : 0);
+    }
+    assert_true(cache_get_counts(b.cache)->checkpoints_evicted > 0);
+    assert_true(ask(&b, {10, 1}, {30000, 2}, {100, 4}) >= 30010 - 72);
+    close_bench(&b);
+}
+
+static void what_is_no_longer_used_goes_in_the_end(void **state) {
+    (void)state;
+    bench b = open_bench(1000, 0);
+    ask(&b, {10, 1}, {40000, 2});
+    for (int round = 0; round < 20; round++)
+        for (int i = 0; i < 5; i++)
+            ask(&b, {10, 1}, {8000, 100 + i});
+    for (int i = 0; i < 5; i++)
+        assert_true(ask(&b, {10, 1}, {8000, 100 + i}) >= 8010 - 72);
+    close_bench(&b);
+}
+
+static void a_load_blocks_nobody_and_a_stalled_one_is_recomputed(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 2000);
+    ask(&b, {10, 1}, {5000, 2});
+    step(&b);
+    cache_reset(b.cache, true);
+    b.holds_transfers[FROM_HOST] = true;
+    sequence *loading = add(&b, {10, 1}, {5000, 2}, {50, 3});
+    ask(&b, {10, 1}, {500, 4});
+    assert_int_equal(loading->state, SEQ_WAITING);
+    b.holds_transfers[FROM_HOST] = false;
+    assert_int_equal(finish(&b, loading), 5010);
+    assert_int_equal(cache_get_counts(b.cache)->hit_tokens[TIER_HOST], 5010);
+
+    step(&b);
+    cache_reset(b.cache, true);
+    b.holds_transfers[FROM_HOST] = true;
+    loading = add(&b, {10, 1}, {5000, 2}, {50, 5});
+    step(&b);
+    cache_abandon_transfers(b.cache, FROM_HOST);
+    assert_int_equal(finish(&b, loading), 0);
+    close_bench(&b);
+}
+
+static void a_stalled_save_lets_go_of_its_pages(void **state) {
+    (void)state;
+    bench b = open_bench(400, 2000);
+    b.holds_transfers[TO_HOST] = true;
+    ask(&b, {10, 1}, {15000, 2});
+    sequence *next = add(&b, {10, 1}, {15000, 3});
+    step(&b);
+    assert_int_equal(next->state, SEQ_WAITING);
+    cache_abandon_transfers(b.cache, TO_HOST);
+    finish(&b, next);
+    assert_int_equal(cache_get_counts(b.cache)->n_pages[TIER_HOST], 0);
+    close_bench(&b);
+}
+
+static void a_failed_request_leaves_only_what_others_have_proved(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 2000);
+    ask(&b, {1000, 1}, {100, 2});
+    step(&b);
+    cache_counts before = *cache_get_counts(b.cache);
+    b.last_output = NO_TOKEN;
+    ask(&b, {1000, 1}, {9000, 3});
+    step(&b);
+    step(&b);
+    const cache_counts *after = cache_get_counts(b.cache);
+    assert_memory_equal(after->n_pages, before.n_pages, sizeof before.n_pages);
+    assert_memory_equal(after->n_checkpoints, before.n_checkpoints, sizeof before.n_checkpoints);
+    b.last_output = 0;
+    assert_int_equal(ask(&b, {1000, 1}, {9000, 3}), 1000);
+    close_bench(&b);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_chat_resumes_where_prompts_part),
+        cmocka_unit_test(requests_that_come_together_run_their_common_start_once),
+        cmocka_unit_test(a_short_request_does_not_wait_for_a_queued_leader),
+        cmocka_unit_test(a_cancelled_prefill_goes_on_where_it_stopped),
+        cmocka_unit_test(a_stream_of_other_prompts_does_not_flush_a_shared_state),
+        cmocka_unit_test(a_busy_chats_old_checkpoints_go_before_an_idle_chat),
+        cmocka_unit_test(what_is_no_longer_used_goes_in_the_end),
+        cmocka_unit_test(a_load_blocks_nobody_and_a_stalled_one_is_recomputed),
+        cmocka_unit_test(a_stalled_save_lets_go_of_its_pages),
+        cmocka_unit_test(a_failed_request_leaves_only_what_others_have_proved),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
