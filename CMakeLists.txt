@@ -59,7 +59,9 @@ kaon_module(sched FOLDERS src/sched LINKS kaon_cache)
 kaon_module(engine FOLDERS src/engine LINKS kaon_sched kaon_models kaon_text)
 kaon_module(server FOLDERS src/server src/server/anthropic src/server/responses
             LINKS kaon_engine ${LIB_event_pthreads} ${LIB_event})
-kaon_module(bench FOLDERS src/bench LINKS kaon_text ${LIB_event})
+kaon_module(bench FOLDERS src/bench src/bench/recipe src/bench/check src/bench/sweep src/bench/agentx
+                          src/bench/eval src/bench/report
+            LINKS kaon_text ${LIB_event})
 
 if(KAON_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/ops/cuda/*.cu src/ops/cuda/*.c)
