@@ -1,11 +1,8 @@
 #include "server/conversation.h"
 
 #include "base/memory.h"
-#include "base/numbers.h"
 #include "server/demands.h"
 #include "server/fields.h"
-
-#include <string.h>
 
 conversation conversation_new(const conversation_fields *fields) {
     return (conversation){.fields = fields, .reasoning_budget = -1, .add_generation_prompt = true};
@@ -37,22 +34,11 @@ static bool check_tool_choice(const conversation *v, kaon_error *err) {
                         v->function);
 }
 
-static bool asks_for_no_effort(const conversation *v) {
-    return v->effort && strcmp(v->effort, "none") == 0;
-}
-
-/* Families name the switch differently, so either name sets both. */
+/* The renderer takes either name for the switch, so it must not be given two that disagree. */
 static json_t *template_variables(const conversation *v) {
-    static const char *const switches[] = {"thinking", "enable_thinking"};
-    json_t *thinks = v->thinking != THINKING_DEFAULT ? json_boolean(v->thinking == THINKING_ON)
-                     : asks_for_no_effort(v)         ? json_false()
-                                                     : NULL;
-    for (int i = 0; i < COUNT_OF(switches); i++)
-        if (json_is_boolean(json_object_get(v->template_kwargs, switches[i])))
-            thinks = json_object_get(v->template_kwargs, switches[i]);
     json_t *variables = json_object();
-    for (int i = 0; thinks && i < COUNT_OF(switches); i++)
-        json_object_set(variables, switches[i], thinks);
+    if (v->thinking != THINKING_DEFAULT && !json_is_boolean(json_object_get(v->template_kwargs, "thinking")))
+        json_object_set_new(variables, "enable_thinking", json_boolean(v->thinking == THINKING_ON));
     if (v->template_kwargs)
         json_object_update(variables, v->template_kwargs);
     return variables;
@@ -63,7 +49,6 @@ static bool blame_in_protocol(const conversation_fields *fields, kaon_error *err
         error_set(err, err->status, fields->messages, "%s", err->message);
     rename_field(err, "prompt", fields->messages);
     rename_field(err, "messages", fields->messages);
-    rename_field(err, "effort", fields->effort);
     rename_field(err, "reasoning_effort", fields->effort);
     return false;
 }
@@ -78,7 +63,7 @@ static bool render(const service *s, token_list *out, buffer *text, const conver
         .kwargs = variables,
         .add_generation_prompt = v->add_generation_prompt,
         .continue_final_message = v->continue_final_message,
-        .effort = asks_for_no_effort(v) ? NULL : v->effort,
+        .effort = v->effort,
         .add_special = v->add_special_tokens,
         .context = engine_max_length(s->engine),
     };

@@ -254,6 +254,7 @@ PLAIN = TURN + "<|end|><|turn|>assistant\n"
         ({"thinking": {"type": "disabled"}}, "thinking: False\n" + PLAIN),
         ({"chat_template_kwargs": {"thinking": False}}, "thinking: False\n" + PLAIN),
         ({"reasoning": {"enabled": True, "effort": "low"}}, "thinking: True\neffort: low\n" + PLAIN),
+        ({"enable_thinking": True, "chat_template_kwargs": {"thinking": False}}, "thinking: False\n" + PLAIN),
         ({"reasoning": {"effort": "none"}}, "thinking: False\n" + PLAIN),
         ({"add_special_tokens": True}, "<|begin|>" + PLAIN),
         ({"add_generation_prompt": False}, TURN + "<|end|>"),

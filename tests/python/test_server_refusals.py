@@ -69,9 +69,9 @@ BAD = {
         "echo": [True],
         "chat_template_kwargs": ["x"],
         "enable_thinking": ["no"],
-        "reasoning_effort": [1],
+        "reasoning_effort": [1, "heroic"],
         "thinking": [True, {"type": "maybe"}, {"type": "enabled", "budget_tokens": "5"}],
-        "reasoning": ["low", {"effort": 1}, {"max_tokens": -5}, {"exclude": 1}],
+        "reasoning": ["low", {"effort": 1}, {"effort": "heroic"}, {"max_tokens": -5}, {"exclude": 1}],
     },
     COMPLETIONS: BAD_FOR_BOTH
     | {
