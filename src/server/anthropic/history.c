@@ -37,6 +37,12 @@ static json_t *text_part(const char *text, size_t len) {
     return json_pack("{ssso}", "type", "text", "text", json_stringn_nocheck(text, len));
 }
 
+/* NULL for a part that is not text. */
+static const json_t *text_at(const json_t *parts, size_t index) {
+    const json_t *part = json_array_get(parts, index);
+    return is_text(json_member(part, "type"), "text") ? json_member(part, "text") : NULL;
+}
+
 static void add_text(gathered *g, const json_t *text) {
     json_array_append_new(g->parts, json_pack("{sssO}", "type", "text", "text", text));
 }
@@ -48,33 +54,24 @@ static bool read_text(gathered *g, const json_t *block, kaon_error *err) {
     return text;
 }
 
-/* No model here sees images, so the renderer needs only to know where one was. */
-static bool read_image(gathered *g, const json_t *block, kaon_error *err) {
-    json_array_append_new(g->parts,
-                          json_pack("{sss{ss}}", "type", "image_url", "image_url", "url", "data:,"));
+/* The renderer refuses what the model cannot see, or in a tool's result puts a note in its place. */
+static bool read_medium(gathered *g, const json_t *block, kaon_error *err) {
+    json_array_append(g->parts, (json_t *)block);
     return anthropic_require(block, "source", JSON_OBJECT, err);
 }
 
-/* An agent resends a tool's result for ever, so refusing one would end its conversation. */
 static bool read_document(gathered *g, const json_t *block, kaon_error *err) {
-    static const char note[] = "[A document was not shown: this model reads only text.]";
-    const json_t *source = anthropic_require(block, "source", JSON_OBJECT, err);
-    if (!source)
-        return false;
-    if (is_text(json_member(source, "type"), "text")) {
-        const json_t *text = anthropic_require(source, "data", JSON_STRING, err);
-        if (!text)
-            return refuse_within(err, "source");
-        if (json_string_length(json_member(block, "title")))
-            add_text(g, json_member(block, "title"));
-        if (json_string_length(json_member(block, "context")))
-            add_text(g, json_member(block, "context"));
-        add_text(g, text);
-        return true;
-    }
-    json_array_append_new(g->parts, text_part(note, strlen(note)));
-    return g->place == IN_RESULT ||
-           refuse(err, "only documents whose source is of type \"text\" are supported");
+    const json_t *source = json_member(block, "source");
+    if (!is_text(json_member(source, "type"), "text"))
+        return read_medium(g, block, err);
+    const json_t *text = anthropic_require(source, "data", JSON_STRING, err);
+    if (!text)
+        return refuse_within(err, "source");
+    const json_t *pieces[] = {json_member(block, "title"), json_member(block, "context"), text};
+    for (int i = 0; i < COUNT_OF(pieces); i++)
+        if (json_string_length(pieces[i]))
+            add_text(g, pieces[i]);
+    return true;
 }
 
 static bool read_thinking(gathered *g, const json_t *block, kaon_error *err) {
@@ -106,7 +103,7 @@ static bool read_tool_reference(gathered *g, const json_t *block, kaon_error *er
 /* Templates have no place for the flag, so the text has to say it. */
 static void mark_as_error(json_t *parts) {
     static const char word[] = "Error";
-    const json_t *first = json_member(json_array_get(parts, 0), "text");
+    const json_t *first = text_at(parts, 0);
     if (first && strncasecmp(json_string_value(first), word, strlen(word)) == 0)
         return;
     buffer text = {0};
@@ -140,7 +137,7 @@ static const struct {
     bool (*read)(gathered *g, const json_t *block, kaon_error *err); /* NULL: the model could not read it */
 } block_kinds[] = {
     {"text", IN_SYSTEM | IN_USER | IN_ASSISTANT | IN_RESULT, read_text},
-    {"image", IN_USER | IN_RESULT, read_image},
+    {"image", IN_USER | IN_RESULT, read_medium},
     {"document", IN_USER | IN_RESULT, read_document},
     {"thinking", IN_ASSISTANT, read_thinking},
     {"redacted_thinking", IN_ASSISTANT, NULL},
@@ -181,7 +178,7 @@ static bool gather(gathered *g, block_place place, const json_t *content, const 
 /* Claude Code's first line differs between conversations, which could then share no cached prefix. */
 static void drop_billing_line(json_t *parts) {
     static const char start[] = "x-anthropic-billing-header:";
-    const json_t *first = json_member(json_array_get(parts, 0), "text");
+    const json_t *first = text_at(parts, 0);
     const char *text = json_string_value(first);
     if (!text || strncmp(text, start, strlen(start)) != 0)
         return;
@@ -196,7 +193,7 @@ static void drop_billing_line(json_t *parts) {
 
 static bool holds_nothing(const gathered *g) {
     for (size_t i = 0; i < json_array_size(g->parts); i++) {
-        const json_t *text = json_member(json_array_get(g->parts, i), "text");
+        const json_t *text = text_at(g->parts, i);
         if (!text || json_string_length(text))
             return false;
     }

@@ -76,11 +76,11 @@ static void blame_origin(const token_list *origins, kaon_error *err) {
     long index = strtol(err->message + strlen(start), &end, 10);
     if (*end != ']' || index < 0 || index >= origins->n)
         return;
-    const char *rest = end + strcspn(end, " :");
+    const char *rest = end + strcspn(end, " :"), *subject = rest > end + 1 ? ": a block" : "";
     if (origins->ids[index] < 0)
-        error_set(err, err->status, "system", "system%s", rest);
+        error_set(err, err->status, "system", "system%s%s", subject, rest);
     else
-        error_set(err, err->status, "messages", "messages[%d]%s", origins->ids[index], rest);
+        error_set(err, err->status, "messages", "messages[%d]%s%s", origins->ids[index], subject, rest);
 }
 
 static bool reword_rendering_error(const token_list *origins, kaon_error *err) {
