@@ -14,7 +14,7 @@ typedef struct {
 } chat_tools;
 
 /* The tools have passed chat_check_tools. */
-chat_tools chat_tools_new(const json_t *tools, bool with_wrapper);
+chat_tools chat_tools_new(const json_t *given, bool with_wrapper);
 void chat_tools_free(chat_tools *tools);
 
 /* Appends the definitions that an array of names stands for, and empties the array. */

@@ -144,7 +144,7 @@ static json_t *all_switches(bool on) {
     return switches;
 }
 
-/* Each is tried alone, since one may outrank the other. */
+/* Each is tried alone, since one may outrank the other. Some only change how past replies are shown. */
 static void probe_switches(chat_traits *traits, const prober *p) {
     prober bare = *p;
     json_t *variables = json_copy((json_t *)p->variables);
@@ -153,12 +153,12 @@ static void probe_switches(chat_traits *traits, const prober *p) {
     bare.variables = variables;
     for (int i = 0; i < N_SWITCHES; i++)
         traits->reads_switch[i] =
-            differ(render(&bare, "Q", true, json_pack("{sb}", chat_switches[i], true)),
-                   render(&bare, "Q", true, json_pack("{sb}", chat_switches[i], false)));
+            differ(render(&bare, "QAFA", true, json_pack("{sb}", chat_switches[i], true)),
+                   render(&bare, "QAFA", true, json_pack("{sb}", chat_switches[i], false)));
     json_t *defaults = json_object();
     chat_add_kwargs(defaults, p->variables, traits);
     traits->thinking_is_off =
-        !differ(render(p, "Q", true, defaults), render(p, "Q", true, all_switches(false)));
+        !differ(render(p, "QAFA", true, defaults), render(p, "QAFA", true, all_switches(false)));
     json_decref(variables);
 }
 
