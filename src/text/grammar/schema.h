@@ -1,0 +1,21 @@
+/* JSON Schema as rules. Every text that they take is valid; docs/structured-output.md lists the valid ones
+ * that they do not take. */
+#pragma once
+#include "base/json.h"
+#include "text/grammar/rules.h"
+
+typedef enum {
+    SHAPE_VALUE,          /* any JSON; properties come in the schema's order */
+    SHAPE_JSON_ARGUMENTS, /* an object; properties come in any order */
+    SHAPE_XML_ARGUMENTS,  /* the same, as <parameter> elements */
+} schema_shape;
+
+typedef struct {
+    const json_t *schema;
+    schema_shape shape;
+    const char *banned;     /* a pattern of bytes that no string may hold */
+    const json_t *function; /* the tool's declaration, by which raw arguments get their types back */
+} schema_request;
+
+/* Whether anything satisfies the rule shows only after rule_set_finish. */
+bool schema_compile(rule_set *rules, int32_t *out, const schema_request *request, effort *e);
