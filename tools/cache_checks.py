@@ -97,7 +97,7 @@ def check_hits(server: Client, code: Sequence[Case], n_cases: int = 4) -> str:
 def check_code_words(server: Client) -> str:
     """For a server with POOL_OF_FOUR and HOST_TIER. All conversations speak at once."""
     words = [f"{stem}-{17 + 29 * i}" for i, stem in enumerate(["amber", "river", "stone", "maple"] * 8)]
-    filler = "The value of the first item is read from the file and returned to the caller.\n" * 4
+    filler = "The value of the first item is read from the file and returned to the caller.\n" * 5
     notes = [[{"role": "user", "content": f"The code word is {word}.\n{filler}"}] for word in words]
 
     def say(messages: Sequence[Case]) -> Any:

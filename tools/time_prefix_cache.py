@@ -20,9 +20,7 @@ from cache_checks import cached_tokens, from_host, reset, settled_stats
 from server_process import PATIENCE_SECONDS, HttpClient, serving
 from trained_checks import Case, require
 
-WORDS = (
-    "the value of each item is read from a file and then returned to its caller with an error code".split()
-)
+SENTENCE = "the value of each item is read from a file and then returned to its caller with an error code"
 
 
 def user(text: str) -> Case:
@@ -30,7 +28,7 @@ def user(text: str) -> Case:
 
 
 def prose(server: HttpClient, n_tokens: int, seed: int) -> str:
-    text = " ".join(random.Random(seed).choices(WORDS, k=n_tokens))
+    text = " ".join(random.Random(seed).choices(SENTENCE.split(), k=n_tokens))
     tokens = server.ask("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
     return str(server.ask("/detokenize", tokens=tokens[:n_tokens])["prompt"])
 
@@ -44,7 +42,7 @@ def first_token(server: HttpClient, messages: list[Case]) -> tuple[float, Any]:
         server.url + "/v1/chat/completions", data=data, stream=True, timeout=PATIENCE_SECONDS
     ) as reply:
         require(reply.ok, f"the chat gave {reply.status_code}: {'' if reply.ok else reply.text}")
-        for line in reply.iter_lines(chunk_size=None):
+        for line in reply.iter_lines():
             if line.startswith(b"data: {"):
                 chunks.append(json.loads(line.removeprefix(b"data: ")))
                 require("error" not in chunks[-1], f"the stream ended with {chunks[-1]}")

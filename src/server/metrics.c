@@ -83,18 +83,20 @@ static void put_counters(exposition *e, const engine_stats *s, const step_limits
 }
 
 /* As in vLLM, the host tier is asked for the tokens that the device's cache lacks. */
-static void put_cache_counters(exposition *e, const cache_counts *c, const step_limits *limits) {
+static void put_cache_counters(exposition *e, const engine_stats *s, const step_limits *limits) {
+    const cache_counts *c = &s->cache;
     uint64_t device = c->hit_tokens[TIER_DEVICE], host = c->hit_tokens[TIER_HOST];
     put_counter(e, "prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.",
-                limits->prefix_caching ? c->prompt_tokens : 0);
+                c->prompt_tokens);
     put_counter(e, "prefix_cache_hits_total", "Prompt tokens found on the device.", device);
     put_counter(e, "external_prefix_cache_queries_total", "Prompt tokens looked up in the host tier.",
                 limits->n_host_pages ? c->prompt_tokens - device : 0);
     put_counter(e, "external_prefix_cache_hits_total", "Prompt tokens restored from the host tier.", host);
 
+    uint64_t computed = limits->prefix_caching ? c->prompt_tokens - device - host : s->prompt_tokens;
     const char *name = "prompt_tokens_by_source_total";
     declare(e, name, "counter", "Prompt tokens of admitted requests, by where their cache came from.");
-    put_sample(e, name, "", ",source=\"local_compute\"", (double)(c->prompt_tokens - device - host));
+    put_sample(e, name, "", ",source=\"local_compute\"", (double)computed);
     put_sample(e, name, "", ",source=\"local_cache_hit\"", (double)device);
     put_sample(e, name, "", ",source=\"external_kv_transfer\"", (double)host);
 }
@@ -127,7 +129,7 @@ bool handle_metrics(call *c, kaon_error *err) {
     buffer_puts(&e.labels, "\",engine=\"0\"");
     put_gauges(&e, &stats, limits);
     put_counters(&e, &stats, limits);
-    put_cache_counters(&e, &stats.cache, limits);
+    put_cache_counters(&e, &stats, limits);
     put_histograms(&e, &stats);
     buffer_free(&e.labels);
     c->content_type = "text/plain; version=0.0.4; charset=utf-8";
