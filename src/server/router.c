@@ -81,6 +81,8 @@ static const kaon_error closing = {.status = KAON_UNAVAILABLE, .message = "the s
 static void end_job(void *arg) {
     job *j = arg;
     LIST_REMOVE(j, link);
+    if (j->router->is_closing && LIST_EMPTY(&j->router->jobs))
+        event_base_loopbreak(j->router->base);
     generation_request_free(&j->call.generation);
     buffer_free(&j->call.reply);
     free(j->call.query);
@@ -278,8 +280,9 @@ void router_close(router *r) {
     r->is_closing = true;
     for (job *j = LIST_FIRST(&r->jobs); j; j = LIST_NEXT(j, link))
         abandon(j, &closing);
+    /* The last job breaks the loop. EVLOOP_ONCE may go back to sleep after a callback that took long. */
     while (!LIST_EMPTY(&r->jobs))
-        event_base_loop(r->base, EVLOOP_ONCE | EVLOOP_NO_EXIT_ON_EMPTY);
+        event_base_loop(r->base, EVLOOP_NO_EXIT_ON_EMPTY);
     /* One more turn sends as much of the last replies as the sockets will take. */
     event_base_loop(r->base, EVLOOP_NONBLOCK);
     pool_stop(r->small_bodies);
