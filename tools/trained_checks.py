@@ -71,7 +71,7 @@ def complete(server: Client, prompts: Sequence[Any], **fields: Any) -> list[Case
 def require_answers(chats: Sequence[Case], choices: Sequence[Case]) -> str:
     for case, choice in zip(chats, choices, strict=True):
         text = choice["message"]["content"] if "message" in choice else choice["text"]
-        require(choice["token_ids"] == case["output_ids"], f"got {text[:200]!r}, not {case['text']!r}")
+        require(choice["token_ids"] == case["output_ids"], f"got {text!r:.200}, not {case['text']!r}")
     return f"{len(chats)} answers are exact"
 
 
