@@ -23,9 +23,9 @@ stream_max_retries = 0
 """
 
 
-def run_codex(session, task):
+def run_codex(session, task, model=harness.MODEL):
     (session.home / ".codex").mkdir()
-    config = CONFIG.format(model=harness.MODEL, context=harness.CONTEXT_TOKENS, url=session.url)
+    config = CONFIG.format(model=model, context=harness.CONTEXT_TOKENS, url=session.url)
     (session.home / ".codex/config.toml").write_text(config)
     codex = harness.program("codex_cli_bin/bin/codex")
     command = [codex, "exec", "--skip-git-repo-check", "-s", "workspace-write", task]
@@ -75,3 +75,14 @@ def test_codex_does_not_run_a_call_that_is_cut_off(build_dir, shared, tmp_path):
         done = [event["item"] for event in exchange.events if event["type"] == "response.output_item.done"]
         assert [item["type"] for item in done] == ["reasoning"]
         assert not (session.project / "ran.txt").exists()
+
+
+def test_codex_applies_a_patch_through_its_custom_tool(build_dir, shared, tmp_path):
+    """It offers that tool only to models of its own catalogue."""
+    call = ("apply_patch", {"input": '*** Begin Patch\n*** Add File: out.txt\n+say "hi"\n*** End Patch'})
+    rules = [["<tool_response>", reply("So.", "Done.")[2:-2]]]
+    with harness.session(build_dir, shared, tmp_path, rules=rules, names=["gpt-5.5"]) as session:
+        assert run_codex(session, reply("Hm.", "", call), model="gpt-5.5").strip() == "Done."
+        assert (session.project / "out.txt").read_text() == 'say "hi"\n'
+        first, second = session.prompts
+        assert second[: len(first)] == first
