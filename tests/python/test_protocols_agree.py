@@ -116,7 +116,7 @@ def as_chat(r, c):
     if c.effort == "none":
         spellings = [{"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": False}}]
         body |= r.choice([{}, *(spelling | {"reasoning_effort": None} for spelling in spellings)])
-    tools = [{"type": "function", "function": tool} for tool in c.tools]
+    tools = [{"type": "function", "function": dict(r.sample(list(t.items()), len(t)))} for t in c.tools]
     return body | ({"tools": tools, "tool_choice": c.tool_choice} if tools else {})
 
 

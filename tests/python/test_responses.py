@@ -232,12 +232,6 @@ def test_stop_strings_spare_the_reasoning(server):
     assert response["status"] == "completed"
 
 
-def test_one_call_at_most(servers, layout):
-    ask = script("", "", [("write", {"path": "a"}), ("write", {"path": "b"})], layout)
-    response = respond(servers[layout], input=ask, tools=[WRITE], parallel_tool_calls=False)
-    assert (calls_of(response), response["status"]) == ([("write", {"path": "a"})], "completed")
-
-
 def test_tool_choice_none_leaves_markup_as_text(server):
     response = respond(server, input=script("", "", [("write", {})]), tools=[WRITE], tool_choice="none")
     assert [item["type"] for item in response["output"]] == ["message"]

@@ -26,7 +26,8 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(build_dir, shared, log):
     template = (shared / "models/configs/Qwen3.8-27B.jinja").read_text()
-    with scripted.serve(build_dir, layout="xml", template=template, prompt_log=str(log)) as server:
+    options = {"template": template, "prompt_log": str(log), "rules": [["assistant", "Hm."]]}
+    with scripted.serve(build_dir, layout="xml", **options) as server:
         yield server
 
 
@@ -169,7 +170,7 @@ REFUSALS = [
     ({"input": []}, "input", "no message"),
     ({"input": [7]}, "input", "input[0]: an object"),
     ({"input": [said("tool", "x")]}, "input", "role must be"),
-    ({"input": [said("user", [{"type": "input_file"}])]}, "input", 'content[0]: parts of type "input_file"'),
+    ({"input": [said("user", [{"type": "hologram"}])]}, "input", 'content[0]: parts of type "hologram"'),
     (
         {"input": [USER, thought("a"), called(), result(""), said("user", [IMAGE])]},
         "input",

@@ -60,6 +60,13 @@ def test_a_tool_loop(responses, stream):
         assert answer.output_text == f"The tool said: {weather}"
 
 
+@pytest.mark.parametrize(("parallel", "cities"), [(True, ["Lisbon", "Oslo"]), (False, ["Lisbon"])])
+def test_parallel_calls_can_be_forbidden(responses, parallel, cities):
+    order = "\n".join(f"Call get_weather with city=[[{city}]] and days=[[3]]" for city in ("Lisbon", "Oslo"))
+    response = ask(responses, True, input=order, tools=[WEATHER], parallel_tool_calls=parallel)
+    assert [json.loads(call.arguments)["city"] for call in response.output[1:]] == cities
+
+
 def test_a_custom_tool(responses):
     call = ask(responses, True, input="Call take_note with input=[[buy some milk]]", tools=[NOTE]).output[-1]
     assert (call.type, call.name, call.input) == ("custom_tool_call", "take_note", "buy some milk")

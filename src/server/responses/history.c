@@ -47,16 +47,13 @@ static json_t *text_part(json_t *text) {
     return json_pack("{ss sO}", "type", "text", "text", text);
 }
 
-static json_t *read_part(const json_t *part, bool in_result, kaon_error *err) {
+static json_t *read_part(json_t *part, kaon_error *err) {
     const char *type;
     if (!require_object(part, err) || !require_string(part, "type", &type, err))
         return NULL;
-    if (is_word(type, "input_image"))
-        return json_pack("{ss s{ss}}", "type", "image_url", "image_url", "url", "data:,");
-    /* An agent would resend a refused result for ever. */
-    if (in_result && (is_word(type, "input_file") || is_word(type, "input_audio")))
-        return json_pack("{ss ss}", "type", "text", "text",
-                         "[The tool returned a file, which is not shown.]");
+    /* The renderer refuses these, or in a tool's result puts a note in their place. */
+    if (is_word(type, "input_image") || is_word(type, "input_file") || is_word(type, "input_audio"))
+        return json_incref(part);
     bool is_refusal = is_word(type, "refusal");
     if (!is_refusal && !is_word(type, "input_text") && !is_word(type, "output_text") &&
         !is_word(type, "text")) {
@@ -75,7 +72,7 @@ static bool read_content(json_t *parts, const json_t *item, const char *key, kao
     if (!json_is_array(content))
         return refuse(err, "%s must be a string or an array of parts, not %s", key, json_kind(content));
     for (size_t i = 0; i < json_array_size(content); i++) {
-        json_t *part = read_part(json_array_get(content, i), is_word(key, "output"), err);
+        json_t *part = read_part(json_array_get(content, i), err);
         if (!part)
             return refuse_within(err, "%s[%zu]", key, i);
         json_array_append_new(parts, part);

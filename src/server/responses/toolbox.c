@@ -88,10 +88,8 @@ static bool add_function(toolbox *box, const json_t *tool, tool_space *space, bo
                          kaon_error *err) {
     tool_identity id = {.space = space->name, .is_custom = is_custom};
     const char *description = NULL;
-    bool is_strict = false;
     json_t *parameters = json_member(tool, "parameters");
     if (!read_name(tool, &id.name, err) || !json_get_string(tool, "description", &description, err) ||
-        !json_get_bool(tool, "strict", &is_strict, err) ||
         !check_type(parameters, "parameters", JSON_OBJECT, err))
         return false;
     if (find_shown_name(box, id))
@@ -103,9 +101,6 @@ static bool add_function(toolbox *box, const json_t *tool, tool_space *space, bo
     describe(function, space, description);
     if (parameters)
         json_object_set_new(function, "parameters", parameters);
-    /* Clients must send strict here, and leave it out of a chat unless it is true. */
-    if (is_strict)
-        json_object_set_new(function, "strict", json_true());
     json_array_append_new(box->functions, json_pack("{ss so}", "type", "function", "function", function));
     return true;
 }
