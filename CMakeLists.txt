@@ -30,7 +30,7 @@ include(cmake/cuda.cmake)
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS C)
 # Small libraries are linked statically, so that the binary needs only glibc.
-foreach(name jansson pcre2-8 utf8proc sodium md event event_pthreads)
+foreach(name jansson yaml pcre2-8 utf8proc sodium md event event_pthreads)
   find_library(LIB_${name} NAMES lib${name}.a ${name} REQUIRED)
 endforeach()
 
@@ -48,7 +48,7 @@ function(kaon_module name)
   endif()
 endfunction()
 
-kaon_module(base FOLDERS src/base LINKS ${LIB_jansson} Threads::Threads m ${CMAKE_DL_LIBS})
+kaon_module(base FOLDERS src/base LINKS ${LIB_jansson} ${LIB_yaml} Threads::Threads m ${CMAKE_DL_LIBS})
 kaon_module(text FOLDERS src/text src/text/jinja src/text/reply src/text/grammar
             LINKS kaon_base ${LIB_pcre2-8} ${LIB_utf8proc})
 kaon_module(weights FOLDERS src/weights src/weights/hub LINKS kaon_base ${LIB_sodium} ${LIB_md})
@@ -61,7 +61,7 @@ kaon_module(server FOLDERS src/server src/server/anthropic src/server/responses
             LINKS kaon_engine ${LIB_event_pthreads} ${LIB_event})
 kaon_module(bench FOLDERS src/bench src/bench/recipe src/bench/check src/bench/sweep src/bench/agentx
                           src/bench/eval src/bench/report
-            LINKS kaon_text ${LIB_event})
+            LINKS kaon_text ${LIB_event} ${LIB_sodium})
 
 if(KAON_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/ops/cuda/*.cu src/ops/cuda/*.c)

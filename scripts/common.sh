@@ -9,7 +9,7 @@ BUILD=${BUILD:-build}
 # COMMAND=PACKAGE is wanted when the command is missing; A,B when neither package is installed.
 # shellcheck disable=SC2034
 BUILD_NEEDS=(cc=gcc "c++=g++" cmake=cmake ninja=ninja-build libc6-dev ca-certificates libevent-dev libjansson-dev
-    libmd-dev libpcre2-dev libsodium-dev libutf8proc-dev "libcurl4-openssl-dev,libcurl4-gnutls-dev")
+    libmd-dev libpcre2-dev libsodium-dev libutf8proc-dev libyaml-dev "libcurl4-openssl-dev,libcurl4-gnutls-dev")
 
 say() { printf 'kaon: %s\n' "$*" >&2; }
 

@@ -204,6 +204,9 @@ static bool fill_the_rest(parser *p) {
                           p->took_list ? "; put it before an option that takes several words" : "");
         if (text && !store(e, name, text, p->err))
             return false;
+        while (takes_operand && e->row->kind == OPTION_TEXTS && n_used < p->operands.n)
+            if (!store(e, name, p->operands.items[n_used++], p->err))
+                return false;
     }
     return n_used == p->operands.n || refuse(p->err, "unexpected argument \"%s\"", p->operands.items[n_used]);
 }

@@ -10,7 +10,7 @@ typedef enum {
     OPTION_DOUBLE,  /* double, from min to max */
     OPTION_TEXT,    /* const char * */
     OPTION_CHOICE,  /* const char *, one of the words of `value`: "auto|cpu|cuda" */
-    OPTION_TEXTS,   /* text_list: every word up to the next option */
+    OPTION_TEXTS,   /* text_list: every word up to the next option; as an operand, all that are left */
     OPTION_SETS,    /* const char *: a flag that stores `implied` */
     OPTION_UNUSED,  /* logged and dropped. `value` is NULL, "VALUE", "VALUE..." or the one value allowed */
     OPTION_REFUSED, /* `help` says why */
