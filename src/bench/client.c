@@ -5,15 +5,20 @@
 #include "base/memory.h"
 
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
 #include <math.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <string.h>
+#include <sys/queue.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 enum { MAX_HEADER_BYTES = 1 << 16, MAX_QUOTED_BYTES = 400, SPARE_FILES = 32, HEALTH_POLL_US = 50000 };
+
+enum { MAX_WRITE_BYTES = 1 << 17 };
 
 struct client {
     struct event_base *loop;
@@ -21,10 +26,20 @@ struct client {
     int port;
     char *authority, *prefix, *authorization;
     double timeout_seconds;
-    int n_open;
+    LIST_HEAD(, exchange) exchanges;
+    int n_open; /* exchanges, and timers that are set */
 };
 
-typedef struct {
+struct client_timer {
+    client *client;
+    struct event *event;
+    void (*ring)(void *user);
+    void *user;
+    bool set;
+};
+
+typedef struct exchange {
+    LIST_ENTRY(exchange) links;
     client *client;
     client_request request;
     struct evhttp_connection *connection;
@@ -72,10 +87,31 @@ static bool read_key(client *c, const char *key, kaon_error *err) {
     return true;
 }
 
+/* By default, timers follow a clock that moves in steps of several milliseconds. */
+static struct event_base *new_loop(void) {
+    struct event_config *config = event_config_new();
+    if (!config)
+        return NULL;
+    event_config_set_flag(config, EVENT_BASE_FLAG_PRECISE_TIMER | EVENT_BASE_FLAG_NO_CACHE_TIME);
+    struct event_base *loop = event_base_new_with_config(config);
+    event_config_free(config);
+    return loop;
+}
+
+static struct timeval to_timeval(double seconds) {
+    int64_t microseconds = (int64_t)ceil(fmax(seconds, 0) * 1e6);
+    return (struct timeval){microseconds / 1000000, microseconds % 1000000};
+}
+
+static void count_closed(client *c) {
+    if (--c->n_open == 0)
+        event_base_loopbreak(c->loop);
+}
+
 client *client_open(const client_options *options, kaon_error *err) {
     client *c = xcalloc(1, sizeof *c);
     c->timeout_seconds = options->timeout_seconds;
-    c->loop = event_base_new();
+    c->loop = new_loop();
     struct evhttp_uri *uri = evhttp_uri_parse(options->base_url);
     bool ok = (c->loop || refuse_as(err, KAON_FAILED, "", "cannot create an event loop")) &&
               read_url(c, uri, err) && read_key(c, options->api_key, err);
@@ -146,11 +182,19 @@ static void on_ending(evutil_socket_t unused, short what, void *user) {
     if (x->connection)
         evhttp_connection_free(x->connection);
     event_free(x->ending);
+    LIST_REMOVE(x, links);
     x->request.on_end(x->request.user, *failure ? failure : NULL);
-    if (--x->client->n_open == 0)
-        event_base_loopbreak(x->client->loop);
+    count_closed(x->client);
     buffer_free(&x->refusal);
     free(x);
+}
+
+/* The time that a long body takes to leave counts as the server's. */
+static void hasten_writes(struct evhttp_connection *connection) {
+    struct bufferevent *stream = evhttp_connection_get_bufferevent(connection);
+    bufferevent_set_max_single_write(stream, MAX_WRITE_BYTES);
+    if (bufferevent_getfd(stream) >= 0)
+        setsockopt(bufferevent_getfd(stream), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
 }
 
 static bool start(exchange *x) {
@@ -166,17 +210,23 @@ static bool start(exchange *x) {
     evhttp_add_header(headers, "Connection", "close");
     if (c->authorization)
         evhttp_add_header(headers, "Authorization", c->authorization);
+    if (x->request.session) {
+        evhttp_add_header(headers, "X-Session-ID", x->request.session);
+        evhttp_add_header(headers, "X-Correlation-ID", x->request.session);
+    }
     if (body) {
+        size_t len = x->request.body_len ? x->request.body_len : strlen(body);
         evhttp_add_header(headers, "Content-Type", "application/json");
-        evbuffer_add_reference(evhttp_request_get_output_buffer(http), body, strlen(body), NULL, NULL);
+        evbuffer_add_reference(evhttp_request_get_output_buffer(http), body, len, NULL, NULL);
     }
     double seconds = x->request.timeout_seconds > 0 ? x->request.timeout_seconds : c->timeout_seconds;
-    struct timeval timeout = {(time_t)seconds, (suseconds_t)(fmod(seconds, 1) * 1e6)};
+    struct timeval timeout = to_timeval(seconds);
     evhttp_connection_set_timeout_tv(x->connection, &timeout);
     evhttp_connection_set_max_headers_size(x->connection, MAX_HEADER_BYTES);
     char *target = xsprintf("%s%s", c->prefix, x->request.path);
     bool ok = evhttp_make_request(x->connection, http, body ? EVHTTP_REQ_POST : EVHTTP_REQ_GET, target) == 0;
     free(target);
+    hasten_writes(x->connection);
     return ok;
 }
 
@@ -186,9 +236,46 @@ void client_send(client *c, const client_request *request) {
                     .request = *request,
                     .connection = evhttp_connection_base_new(c->loop, NULL, c->address, (uint16_t)c->port),
                     .ending = event_new(c->loop, -1, 0, on_ending, x)};
+    LIST_INSERT_HEAD(&c->exchanges, x, links);
     c->n_open++;
     if (!x->connection || !start(x))
         on_reply(NULL, x);
+}
+
+void client_cancel_all(client *c) {
+    for (exchange *x = LIST_FIRST(&c->exchanges); x; x = LIST_NEXT(x, links)) {
+        x->broken = "was hung up on";
+        event_active(x->ending, 0, 0);
+    }
+}
+
+static void on_ring(evutil_socket_t unused, short what, void *user) {
+    (void)unused, (void)what;
+    client_timer *t = user;
+    client *c = t->client;
+    t->set = false;
+    t->ring(t->user);
+    count_closed(c);
+}
+
+client_timer *client_timer_new(client *c, void (*ring)(void *user), void *user) {
+    client_timer *t = xmalloc(sizeof *t);
+    *t = (client_timer){.client = c, .event = evtimer_new(c->loop, on_ring, t), .ring = ring, .user = user};
+    return t;
+}
+
+void client_timer_set(client_timer *t, double seconds) {
+    struct timeval delay = to_timeval(seconds);
+    t->client->n_open += !t->set;
+    t->set = true;
+    evtimer_add(t->event, &delay);
+}
+
+void client_timer_free(client_timer *t) {
+    if (t->set)
+        count_closed(t->client);
+    event_free(t->event);
+    free(t);
 }
 
 void client_run(client *c) {

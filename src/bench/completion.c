@@ -12,6 +12,28 @@ static void fail(completion *c, const char *failure) {
         c->failure = xstrdup(failure);
 }
 
+/* Servers announce the role before they have a token. A finish counts, since tokens may have no text. */
+static bool shows_progress(const json_t *choice) {
+    const json_t *delta = json_member(choice, "delta");
+    return json_string_length(json_member(delta, "content")) ||
+           json_string_length(json_member(delta, "reasoning_content")) ||
+           json_string_length(json_member(delta, "reasoning")) ||
+           json_array_size(json_member(delta, "tool_calls")) ||
+           json_string_length(json_member(choice, "finish_reason"));
+}
+
+static void read_chat_event(completion *c, const json_t *choice, const json_t *usage, double now) {
+    if (shows_progress(choice))
+        samples_add(&c->event_times, now);
+    const json_t *details = json_member(usage, "prompt_tokens_details");
+    c->tells_cached |= json_member(details, "cached_tokens") != NULL;
+    kaon_error err;
+    if (!json_get_int(usage, "prompt_tokens", 0, INT32_MAX, &c->input_len, &err) ||
+        !json_get_int(usage, "completion_tokens", 0, INT32_MAX, &c->output_len, &err) ||
+        !json_get_int(details, "cached_tokens", 0, INT32_MAX, &c->cached_len, &err))
+        fail(c, err.message);
+}
+
 static void read_event(completion *c, const json_t *event, double now) {
     const json_t *choice = json_array_get(json_member(event, "choices"), 0);
     const json_t *error = json_member(event, "error");
@@ -22,6 +44,8 @@ static void read_event(completion *c, const json_t *event, double now) {
         error_set(&err, KAON_FAILED, "", "the stream reported an error: %s",
                   message ? message : "(no message)");
         fail(c, err.message);
+    } else if (c->chat) {
+        read_chat_event(c, choice, json_member(event, "usage"), now);
     } else if (choice) {
         const json_t *text = json_member(choice, "text");
         buffer_append(&c->text, json_string_value(text), json_string_length(text));
