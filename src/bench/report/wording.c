@@ -1,0 +1,168 @@
+#include "bench/report/wording.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+phrase phrase_of(const char *format, ...) {
+    phrase p;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(p.text, sizeof p.text, format, args);
+    va_end(args);
+    return p;
+}
+
+phrase figure_text(double value) {
+    if (!isfinite(value))
+        return phrase_of("-");
+    if (value < 0.001 || value >= 999999.5)
+        return phrase_of("%.2g", value);
+    int whole = (int)lround(value);
+    if (whole >= 1000)
+        return phrase_of("%d,%03d", whole / 1000, whole % 1000);
+    return phrase_of("%.*f", (value < 99.95) + (value < 9.995) + (value < 0.9995), value);
+}
+
+phrase percent_text(double share) {
+    if (!isfinite(share))
+        return phrase_of("-");
+    return fabs(share) < 10 ? phrase_of("%.1f%%", 100 * share) : phrase_of("%.0ex", share);
+}
+
+phrase count_text(int32_t n, const char *noun) {
+    return phrase_of("%d %s%s", n, noun, n == 1 ? "" : "s");
+}
+
+phrase scenario_text(const result_identity *id) {
+    if (id->is_agentic)
+        return phrase_of("agentic");
+    if (!id->isl || !id->osl)
+        return phrase_of("lengths not recorded");
+    if (id->isl % 1024 == 0 && id->osl % 1024 == 0)
+        return phrase_of("%dk%dk", id->isl / 1024, id->osl / 1024);
+    return phrase_of("%d in, %d out", id->isl, id->osl);
+}
+
+const char *statistic_text(const result_identity *id) {
+    return id->is_agentic ? "p90" : "median";
+}
+
+const char *coverage_word(const result_curve *curve) {
+    return curve->covered ? "PASS" : "WARN";
+}
+
+phrase coverage_reason(const result_curve *curve) {
+    return phrase_of("%d of %s on the front%s%s", curve->n_front, count_text(curve->n_points, "point").text,
+                     curve->n_front < COVERAGE_MIN_POINTS ? phrase_of(", %d needed", COVERAGE_MIN_POINTS).text
+                                                          : "",
+                     curve->n_invalid ? phrase_of(", %d invalid", curve->n_invalid).text : "");
+}
+
+const char *verdict_text(eval_verdict verdict) {
+    static const char *const texts[] = {[VERDICT_NONE] = "no verdict",
+                                        [VERDICT_PASSED] = "passed",
+                                        [VERDICT_FAILED] = "failed",
+                                        [VERDICT_NOT_APPLICABLE] = "not applicable"};
+    return texts[verdict];
+}
+
+static phrase mark_text(const char *mark, int32_t n_marked, const result_curve *curve) {
+    if (n_marked && n_marked < curve->n_points)
+        return phrase_of("%s at %d of %d points", mark, n_marked, curve->n_points);
+    return phrase_of("%s", n_marked ? mark : "");
+}
+
+phrase random_weights_text(const result_curve *curve) {
+    int32_t n = 0;
+    for (int32_t i = 0; i < curve->n_points; i++)
+        n += curve->points[i]->id.random_weights;
+    return mark_text("random weights", n, curve);
+}
+
+phrase forced_acceptance_text(const result_curve *curve) {
+    int32_t n = 0;
+    double least = NAN, most = NAN;
+    for (int32_t i = 0; i < curve->n_points; i++) {
+        n += is_forced(curve->points[i]);
+        least = fmin(least, curve->points[i]->forced_acceptance_length);
+        most = fmax(most, curve->points[i]->forced_acceptance_length);
+    }
+    phrase mark = least < most ? phrase_of("acceptance forced to %g-%g", least, most)
+                               : phrase_of("acceptance forced to %g", most);
+    return mark_text(mark.text, n, curve);
+}
+
+char *describe_result(const report *r, const report_run *run, const result_identity *id) {
+    buffer text = {0};
+    buffer_printf(&text, "%s%s", r->n_runs > 1 ? run->label : "", r->n_runs > 1 ? ": " : "");
+    if (*id->name || !*id->model) {
+        buffer_puts(&text, *id->name ? id->name : basename(id->path));
+        return text.data;
+    }
+    const char *parts[] = {id->model, id->framework, id->hw, id->precision};
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
+        buffer_printf(&text, "%s%s", parts[i], *parts[i] ? " · " : "");
+    if (id->is_agentic || id->isl)
+        buffer_printf(&text, "%s · ", scenario_text(id).text);
+    buffer_puts(&text, id->conc ? count_text(id->conc, "client").text : basename(id->path));
+    return text.data;
+}
+
+bool is_forced(const result_point *p) {
+    return !isnan(p->forced_acceptance_length);
+}
+
+bool uses_dram(const result_point *p) {
+    return strcmp(p->id.kv_offloading, "dram") == 0;
+}
+
+double floor_share(const result_point *p) {
+    double share = p->tput_per_gpu / p->floor_tput_per_gpu;
+    return p->floor_tput_per_gpu > 0 && share > 0 && isfinite(share) ? share : NAN;
+}
+
+const column_info columns[N_COLUMNS] = {
+    [COLUMN_CLIENTS] = {"Clients", "", "", "clients", false},
+    [COLUMN_GPUS] = {"GPUs", "", "", "GPUs", false},
+    [COLUMN_TOTAL] = {"Throughput", "tok/s/GPU", "total", "tok/s/GPU", false},
+    [COLUMN_OUTPUT] = {"Output", "tok/s/GPU", "output", "tok/s/GPU", false},
+    [COLUMN_INTERACTIVITY] = {"Interactivity", "tok/s/user", "a user", "tok/s", false},
+    [COLUMN_TTFT] = {"First token", "s", "TTFT", "s", false},
+    [COLUMN_E2EL] = {"Latency", "s", "E2EL", "s", false},
+    [COLUMN_FLOOR] = {"Share of floor", "", "of the", "floor", true},
+    [COLUMN_HITS] = {"Cache hits", "", "cache", "hits", true},
+    [COLUMN_BEST_HITS] = {"Best possible", "", "best", "hits", true},
+};
+
+double column_value(column c, const result_point *p) {
+    const double values[N_COLUMNS] = {
+        [COLUMN_CLIENTS] = p->id.conc ? (double)p->id.conc : NAN,
+        [COLUMN_GPUS] = p->n_gpus ? (double)p->n_gpus : NAN,
+        [COLUMN_TOTAL] = p->tput_per_gpu,
+        [COLUMN_OUTPUT] = p->output_tput_per_gpu,
+        [COLUMN_INTERACTIVITY] = p->interactivity,
+        [COLUMN_TTFT] = p->ttft,
+        [COLUMN_E2EL] = p->e2el,
+        [COLUMN_FLOOR] = floor_share(p),
+        [COLUMN_HITS] = p->id.is_agentic ? p->cache_hit_rate : NAN,
+        [COLUMN_BEST_HITS] = p->best_cache_hit_rate,
+    };
+    return values[c];
+}
+
+phrase column_text(column c, const result_point *p) {
+    double value = column_value(c, p);
+    if (c <= COLUMN_GPUS && !isnan(value))
+        return phrase_of("%.0f", value);
+    return columns[c].is_share ? percent_text(value) : figure_text(value);
+}
+
+bool curve_has_column(const result_curve *curve, column c) {
+    /* One GPU goes without saying, and a CPU run records one. */
+    for (int32_t i = 0; i < curve->n_points; i++)
+        if (c == COLUMN_GPUS ? curve->points[i]->n_gpus > 1 : !isnan(column_value(c, curve->points[i])))
+            return true;
+    return c == COLUMN_CLIENTS || c == COLUMN_TOTAL || c == COLUMN_E2EL;
+}

@@ -1,0 +1,58 @@
+/* The figures and phrases that the terminal and the page share. */
+#pragma once
+#include "bench/report/report.h"
+
+/* Returned by value, so that it can be an argument. It never holds text from a file. */
+typedef struct {
+    char text[96];
+} phrase;
+
+phrase phrase_of(const char *format, ...) PRINTF_LIKE(1);
+/* Three digits or more, grouped in thousands; "-" for NAN. */
+phrase figure_text(double value);
+phrase percent_text(double share);
+/* "1 point", "2 points" */
+phrase count_text(int32_t n, const char *noun);
+/* "1k1k", "300 in, 50 out" or "agentic" */
+phrase scenario_text(const result_identity *id);
+/* "median" or "p90" */
+const char *statistic_text(const result_identity *id);
+/* "PASS" or "WARN", and why. */
+const char *coverage_word(const result_curve *curve);
+phrase coverage_reason(const result_curve *curve);
+const char *verdict_text(eval_verdict verdict);
+/* Each is empty when no point of the curve has the mark. */
+phrase random_weights_text(const result_curve *curve);
+phrase forced_acceptance_text(const result_curve *curve);
+/* Which point a result is about: its name if it has one, else its model, setup and load. The caller frees it.
+ */
+char *describe_result(const report *r, const report_run *run, const result_identity *id);
+
+bool is_forced(const result_point *p);
+bool uses_dram(const result_point *p);
+double floor_share(const result_point *p);
+
+typedef enum {
+    COLUMN_CLIENTS,
+    COLUMN_GPUS,
+    COLUMN_TOTAL,
+    COLUMN_OUTPUT,
+    COLUMN_INTERACTIVITY,
+    COLUMN_TTFT,
+    COLUMN_E2EL,
+    COLUMN_FLOOR,
+    COLUMN_HITS,
+    COLUMN_BEST_HITS,
+    N_COLUMNS
+} column;
+
+typedef struct {
+    const char *title, *unit;             /* on the page */
+    const char *short_title, *short_unit; /* in the terminal */
+    bool is_share;
+} column_info;
+
+extern const column_info columns[N_COLUMNS];
+double column_value(column c, const result_point *p);
+phrase column_text(column c, const result_point *p);
+bool curve_has_column(const result_curve *curve, column c);
