@@ -17,12 +17,13 @@ install_agents() {
     pip_install "${pins[@]}"
 }
 
-# Without the right to make a network namespace, a user namespace grants it.
+# Without the right to make a network namespace, a user namespace grants it. The user keeps their id there:
+# pytest and Codex name folders in /tmp after it, and must own them.
 choose_isolation() {
     local why
     isolate=(unshare --net)
     "${isolate[@]}" "$ip" link set lo up 2>/dev/null && return
-    isolate=(unshare --user --map-root-user --net)
+    isolate=(unshare --user --map-current-user --keep-caps --net)
     why=$("${isolate[@]}" "$ip" link set lo up 2>&1) ||
         stop "cannot make a network namespace ($why), and the agents are never run with a network;" \
             "run this as root, or allow unprivileged user namespaces"
@@ -39,6 +40,7 @@ compile --target drive_scripted_server
 
 # shellcheck disable=SC2016 # the inner shell expands them
 KAON_BUILD=$BUILD KAON_AGENTS=$AGENTS_VENV "${isolate[@]}" sh -c '"$0" link set lo up && exec "$@"' "$ip" \
+    setpriv --inh-caps=-all --ambient-caps=-all \
     "$VENV/bin/python" -m pytest -rfEs "--junitxml=$BUILD/agents.xml" -c tests/agents/pytest.ini tests/agents "$@"
 [[ -z ${NO_SKIPS:-} ]] || ! grep -q '<skipped' "$BUILD/agents.xml" ||
     stop "tests were skipped, and NO_SKIPS forbids that"

@@ -274,7 +274,11 @@ def test_skips_fail_only_where_they_are_forbidden(machine, report, text):
 
 @pytest.mark.parametrize(
     ("permitted", "flags"),
-    [("*", ["--net"]), ("--user*", ["--user", "--map-root-user", "--net"]), ("nothing", None)],
+    [
+        ("*", ["--net"]),
+        ("--user*", ["--user", "--map-current-user", "--keep-caps", "--net"]),
+        ("nothing", None),
+    ],
 )
 def test_agents_run_in_a_network_namespace_or_not_at_all(machine, permitted, flags):
     machine.program("bin/ip")
