@@ -32,3 +32,11 @@ def smollm2():
         return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
     except OSError as error:
         pytest.skip(f"SmolLM2 could not be downloaded: {error}")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """No step of the scripted runner ends until this file is removed."""
+    path = tmp_path / "gate"
+    path.touch()
+    return path

@@ -35,14 +35,6 @@ def server(build_dir):
         yield started
 
 
-@pytest.fixture
-def gate(tmp_path):
-    """No step ends until this file is removed."""
-    path = tmp_path / "gate"
-    path.touch()
-    return path
-
-
 def schema_config(**schema):
     return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
 

@@ -26,14 +26,6 @@ def server(build_dir):
         yield running
 
 
-@pytest.fixture
-def gate(tmp_path):
-    """No step ends while this file exists."""
-    path = tmp_path / "gate"
-    path.touch()
-    return path
-
-
 def wait_for_metric(server, name, value):
     wait_until(lambda: server.metrics()[name] == value, f"{name} to be {value}")
 
