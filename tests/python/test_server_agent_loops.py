@@ -20,7 +20,18 @@ def trained_folder(shared):
 
 @pytest.fixture(scope="module")
 def trained(build_dir, trained_folder):
-    flags = ["--device", "cpu", "--served-model-name", "m", "--max-model-len", 2048, "--max-num-seqs", 4]
+    flags = [
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+        "--served-model-name",
+        "m",
+        "--max-model-len",
+        2048,
+        "--max-num-seqs",
+        4,
+    ]
     flags += ["--kv-cache-tokens", 8192, "--method", "mtp", "--num-speculative-tokens", 3]
     with serving.serve(build_dir, trained_folder, *flags) as server:
         yield server

@@ -21,13 +21,25 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "strict": Tru
 UNENFORCEABLE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 TOOLS = [tool("paint", colour={"enum": ["red", "blue"]}), tool("flip", up="boolean")]
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 300}
+DRAFTS = ["--method", "mtp", "--num-speculative-tokens", 3]
 
 
 @pytest.fixture(
-    scope="module", params=[[], ["--method", "mtp", "--num-speculative-tokens", 3]], ids=["plain", "drafts"]
+    scope="module", params=[pytest.param([], marks=pytest.mark.full), DRAFTS], ids=["plain", "drafts"]
 )
 def trained(build_dir, shared, request):
-    flags = ["--device", "cpu", "--served-model-name", "m", "--max-model-len", 1024, "--max-num-seqs", 4]
+    flags = [
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+        "--served-model-name",
+        "m",
+        "--max-model-len",
+        1024,
+        "--max-num-seqs",
+        4,
+    ]
     folder = shared / "models/golden/qwen3.5-tiny"
     with serving.serve(build_dir, folder, *flags, "--kv-cache-tokens", 4096, *request.param) as server:
         yield server
