@@ -182,12 +182,14 @@ static bool read_validity(result_point *p, kaon_error *err) {
 }
 
 static bool add_point(result_run *run, const char *path, json_t *json, kaon_error *err) {
-    if (!json_object_get(json, "tput_per_gpu") && !json_object_get(json, "request_metrics"))
-        return refuse(err, "not an aggregated result: it has neither tput_per_gpu nor request_metrics");
     run->points = xrealloc(run->points, (run->n_points + 1) * sizeof *run->points);
     result_point *p = &run->points[run->n_points++];
     *p = (result_point){.device = ""};
-    return read_identity(&p->id, path, json, err) && read_figures(p, err) && read_gpu_count(p, err) &&
+    if (!read_identity(&p->id, path, json, err))
+        return false;
+    if (!json_object_get(json, "tput_per_gpu") && !json_object_get(json, "request_metrics"))
+        return refuse(err, "not an aggregated result: it has neither tput_per_gpu nor request_metrics");
+    return read_figures(p, err) && read_gpu_count(p, err) &&
            json_get_string(p->id.kaon, "device", &p->device, err) &&
            json_get_bool(p->id.kaon, "uses_chat_template", &p->uses_chat_template, err) &&
            read_validity(p, err);

@@ -13,7 +13,7 @@ enum { WIDTH = 480, HEIGHT = 330, LEFT = 42, RIGHT = WIDTH - 14, TOP = 26, BOTTO
 enum { N_COLOURS = 6, LABEL_CHAR_WIDTH = 7, LABEL_HEIGHT = 10 };
 enum { TIP_WIDTH = 236, TIP_PAD = 10, TIP_LINE = 16, TIP_TITLE_COLUMNS = 30 };
 /* Latencies that span more than this factor get a logarithmic axis. */
-static const double WIDEST_LINEAR_SPAN = 20;
+static const double WIDEST_LINEAR_SPAN = 10;
 
 typedef struct {
     const report_series *series;

@@ -15,7 +15,7 @@ static double percent_of_bar(double share) {
     return 100 * fmax(0, fmin(share, 1));
 }
 
-void page_write_bar(buffer *out, double share, double tick) {
+void page_write_bar(buffer *out, double share, double tick, phrase figure) {
     put_markup(out, "<td>");
     if (!isnan(share)) {
         put_markup(out, "<span class=\"bar\"><i style=\"width:%.1f%%\"></i>", percent_of_bar(share));
@@ -23,7 +23,7 @@ void page_write_bar(buffer *out, double share, double tick) {
             put_markup(out, "<b style=\"left:%.1f%%\"></b>", percent_of_bar(tick));
         put_markup(out, "</span>");
     }
-    put_markup(out, "<span class=\"share\">%s</span></td>", percent_text(share).text);
+    put_markup(out, "<span class=\"share\">%s</span></td>", figure.text);
 }
 
 static const char *page_title(const report *r) {
@@ -57,9 +57,9 @@ static void put_eval(buffer *out, const char *what, const result_eval *e) {
         put_markup(
             out, "<td class=\"words muted\" colspan=\"4\">Random weights have no accuracy to measure.</td>");
     } else {
-        page_write_bar(out, e->em_strict, e->threshold);
-        page_write_bar(out, e->em_flexible, e->threshold);
-        put_markup(out, "<td>%s</td><td>%s</td>", percent_text(e->threshold).text,
+        page_write_bar(out, e->em_strict, e->threshold, score_text(e->em_strict));
+        page_write_bar(out, e->em_flexible, e->threshold, score_text(e->em_flexible));
+        put_markup(out, "<td>%s</td><td>%s</td>", score_text(e->threshold).text,
                    e->n_questions ? phrase_of("%d", e->n_questions).text : "-");
     }
     put_markup(out, "</tr>\n");

@@ -13,4 +13,4 @@ void page_write_scenario(buffer *out, const report_scenario *scenario);
 void page_write_badge(buffer *out, const char *tone, const char *text);
 /* A table cell with a share as a bar and a figure. `tick` marks a second share on the bar, unless it is NAN.
  */
-void page_write_bar(buffer *out, double share, double tick);
+void page_write_bar(buffer *out, double share, double tick, phrase figure);

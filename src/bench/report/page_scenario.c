@@ -21,7 +21,7 @@ static void put_legend_entry(buffer *out, const report_series *s) {
     chart_write_key(out, s);
     put_markup(out, "<b>%s</b> ", s->name);
     page_write_badge(out, curve->covered ? "good" : "warn",
-                     phrase_of("%s: %s", coverage_word(curve), coverage_reason(curve).text).text);
+                     phrase_of("coverage %s: %s", coverage_word(curve), coverage_reason(curve).text).text);
     page_write_badge(out, "bad", s->n_failed ? phrase_of("%d failed", s->n_failed).text : "");
     page_write_badge(out, "plain", random_weights_text(curve).text);
     page_write_badge(out, "plain", forced_acceptance_text(curve).text);
@@ -32,7 +32,8 @@ static void put_point_row(buffer *out, const result_point *p, const bool *shown)
     put_markup(out, "<tr>");
     for (column c = 0; c < N_COLUMNS; c++) {
         if (shown[c] && (c == COLUMN_FLOOR || c == COLUMN_HITS))
-            page_write_bar(out, column_value(c, p), c == COLUMN_HITS ? p->best_cache_hit_rate : NAN);
+            page_write_bar(out, column_value(c, p), c == COLUMN_HITS ? p->best_cache_hit_rate : NAN,
+                           column_text(c, p));
         else if (shown[c])
             put_markup(out, "<td>%s</td>", column_text(c, p).text);
     }
@@ -40,9 +41,9 @@ static void put_point_row(buffer *out, const result_point *p, const bool *shown)
     page_write_badge(out, "bad", p->invalid_reason ? "invalid" : "");
     page_write_badge(out, "plain", p->invalid_reason || p->on_front ? "" : "behind the front");
     page_write_badge(out, "plain", uses_dram(p) ? "DRAM tier" : "");
-    put_markup(out, "%s%s%s</td></tr>\n", p->id.random_weights ? "random" : "",
+    put_markup(out, "%s%s%s</td></tr>\n", p->id.random_weights ? "random weights" : "",
                p->id.random_weights && is_forced(p) ? ", " : "",
-               is_forced(p) ? phrase_of("forced %g", p->forced_acceptance_length).text : "");
+               is_forced(p) ? phrase_of("forced to %g", p->forced_acceptance_length).text : "");
 }
 
 static void put_series_rows(buffer *out, const report_series *s, const bool *shown, int n_shown) {

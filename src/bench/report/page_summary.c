@@ -39,7 +39,7 @@ static void put_tile(buffer *out, const char *title, const char *tone, const cha
                detail);
 }
 
-/* "Passed" stands alone only when every run has an eval and every eval passed. */
+/* "Passed" stands alone only when every run has an eval, every eval passed and all weights are real. */
 static void put_gate(buffer *out, const tally *t) {
     buffer detail = {0};
     for (eval_verdict v = VERDICT_NONE; v <= VERDICT_NOT_APPLICABLE; v++)
@@ -54,7 +54,8 @@ static void put_gate(buffer *out, const tally *t) {
         value = "Failed";
         tone = "bad";
     } else if (t->n_verdicts[VERDICT_PASSED]) {
-        bool is_whole = t->n_verdicts[VERDICT_PASSED] == t->n_evals && !t->n_runs_without_eval;
+        bool is_whole =
+            t->n_verdicts[VERDICT_PASSED] == t->n_evals && !t->n_runs_without_eval && !t->n_random;
         value = is_whole ? "Passed" : "Incomplete";
         tone = is_whole ? "good" : "warn";
     } else if (t->n_evals) {

@@ -119,8 +119,7 @@ static char *name_series(const report *r, const report_scenario *scenario, const
         other_image |= alike && strcmp(t->id->image, s->id->image) != 0;
         other_model |= alike && strcmp(t->id->model, s->id->model) != 0;
     }
-    const char *parts[] = {r->n_runs > 1 ? s->run->label : "",
-                           s->id->framework,
+    const char *parts[] = {s->id->framework,
                            s->id->hw,
                            s->id->precision,
                            common_method(s),
@@ -129,7 +128,10 @@ static char *name_series(const report *r, const report_scenario *scenario, const
     buffer name = {0};
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
         add_name_part(&name, parts[i]);
-    return name.len ? name.data : xstrdup(s->run->label);
+    char *whole = xsprintf("%s%s%s", r->n_runs > 1 || !name.len ? s->run->label : "",
+                           r->n_runs > 1 && name.len ? ": " : "", name.len ? name.data : "");
+    buffer_free(&name);
+    return whole;
 }
 
 /* Takes the style of the same name in an earlier scenario, or else a new one. */

@@ -96,8 +96,8 @@ static void put_series(buffer *out, const report_series *s) {
 static void put_eval(buffer *out, const char *what, const result_eval *e) {
     put_line(out, 2, "%s: %s", verdict_text(e->verdict), what);
     if (e->verdict != VERDICT_NOT_APPLICABLE)
-        put_line(out, 4, "strict %s, flexible %s, threshold %s%s", percent_text(e->em_strict).text,
-                 percent_text(e->em_flexible).text, percent_text(e->threshold).text,
+        put_line(out, 4, "strict %s, flexible %s, threshold %s%s", score_text(e->em_strict).text,
+                 score_text(e->em_flexible).text, score_text(e->threshold).text,
                  e->n_questions ? phrase_of(", %s", count_text(e->n_questions, "question").text).text : "");
 }
 

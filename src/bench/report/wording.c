@@ -31,6 +31,10 @@ phrase percent_text(double share) {
     return fabs(share) < 10 ? phrase_of("%.1f%%", 100 * share) : phrase_of("%.0ex", share);
 }
 
+phrase score_text(double score) {
+    return isnan(score) ? phrase_of("-") : phrase_of("%.2f%%", 100 * score);
+}
+
 phrase count_text(int32_t n, const char *noun) {
     return phrase_of("%d %s%s", n, noun, n == 1 ? "" : "s");
 }

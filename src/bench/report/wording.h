@@ -11,6 +11,8 @@ phrase phrase_of(const char *format, ...) PRINTF_LIKE(1);
 /* Three digits or more, grouped in thousands; "-" for NAN. */
 phrase figure_text(double value);
 phrase percent_text(double share);
+/* Two decimals, since 1,187 of GSM8K's 1,319 fails a threshold of 90% and would round to it. */
+phrase score_text(double score);
 /* "1 point", "2 points" */
 phrase count_text(int32_t n, const char *noun);
 /* "1k1k", "300 in, 50 out" or "agentic" */
