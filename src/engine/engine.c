@@ -30,6 +30,7 @@ struct kaon_engine {
     engine_text text;
     turn_tokens turns;
     int64_t max_open;
+    bool random_weights;
     inbox *inbox;
     stats_book stats;
     _Atomic uint64_t next_seed;
@@ -166,6 +167,7 @@ kaon_engine *engine_start(runner *r, const engine_text *text, const kaon_options
     e->turns = text->chat ? chat_turn_tokens(text->chat) : (turn_tokens){-1, -1};
     int64_t max_queued = options->max_queued_requests > 0 ? options->max_queued_requests : DEFAULT_MAX_QUEUED;
     e->max_open = e->limits.max_seqs + max_queued;
+    e->random_weights = uses_dummy_weights(options);
     e->inbox = inbox_new(e->max_open);
     stats_init(&e->stats);
     uint64_t seed;
@@ -203,6 +205,14 @@ const engine_text *engine_get_text(const kaon_engine *e) {
 
 const step_limits *engine_get_limits(const kaon_engine *e) {
     return &e->limits;
+}
+
+const char *engine_device_name(const kaon_engine *e) {
+    return e->runner->device_name;
+}
+
+bool engine_has_random_weights(const kaon_engine *e) {
+    return e->random_weights;
 }
 
 int32_t engine_max_length(const kaon_engine *e) {

@@ -24,6 +24,9 @@ kaon_engine *engine_start(runner *r, const engine_text *text, const kaon_options
 
 const engine_text *engine_get_text(const kaon_engine *e);
 const step_limits *engine_get_limits(const kaon_engine *e);
+/* NULL if the runner has no device. */
+const char *engine_device_name(const kaon_engine *e);
+bool engine_has_random_weights(const kaon_engine *e);
 /* The most tokens that one request may reach: max_model_len, or less if the cache is smaller. */
 int32_t engine_max_length(const kaon_engine *e);
 /* How many requests may run and wait at once. */

@@ -76,6 +76,7 @@ static bool start(model_runner *r, const kaon_options *options, const char *fold
     if (!r->device)
         return false;
     r->base.runs_ahead = kind != DEVICE_CPU;
+    r->base.device_name = r->device->name;
     int64_t free_at_start = r->device->ops->free_bytes(r->device);
     if (!check_weights_fit(r, free_at_start, err) || !deployment_load(p, r->device, err))
         return false;

@@ -8,6 +8,7 @@ typedef struct runner runner;
 
 struct runner {
     step_limits limits;
+    const char *device_name; /* NULL without a device */
     bool runs_ahead; /* launch returns before the step has run, so a second step is worth queuing behind it */
     /* Copies what it needs of the plan. At most two steps may be launched and not collected. */
     void (*launch)(runner *r, const step_plan *plan);

@@ -61,6 +61,10 @@ bool handle_server_info(call *c, kaon_error *err) {
     json_object_set_new(info, "version", json_string(KAON_VERSION));
     json_object_set_new(info, "model_id", json_string(s->options->model));
     json_object_set_new(info, "served_model_name", json_string(service_model_name(s)));
+    if (engine_device_name(s->engine))
+        json_object_set_new(info, "device", json_string(engine_device_name(s->engine)));
+    if (engine_has_random_weights(s->engine))
+        json_object_set_new(info, "random_weights", json_true());
     set_integer(info, "tp_size", 1);
     set_integer(info, "dp_size", 1);
     set_integer(info, "max_model_len", engine_max_length(s->engine));
