@@ -61,7 +61,7 @@ kaon_module(server FOLDERS src/server src/server/anthropic src/server/responses
             LINKS kaon_engine ${LIB_event_pthreads} ${LIB_event})
 kaon_module(bench FOLDERS src/bench src/bench/recipe src/bench/check src/bench/sweep src/bench/agentx
                           src/bench/eval src/bench/report
-            LINKS kaon_text ${LIB_event} ${LIB_sodium})
+            LINKS kaon_text kaon_weights ${LIB_event} ${LIB_sodium})
 
 if(KAON_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/ops/cuda/*.cu src/ops/cuda/*.c)

@@ -91,8 +91,12 @@ static bool read_token(hub_settings *settings, const char *hf_home, kaon_error *
     return ok;
 }
 
+char *user_cache_folder(void) {
+    return read_path("XDG_CACHE_HOME", home_folder(), ".cache");
+}
+
 bool hub_settings_read(hub_settings *settings, kaon_error *err) {
-    char *caches = read_path("XDG_CACHE_HOME", home_folder(), ".cache");
+    char *caches = user_cache_folder();
     char *hf_home = read_path("HF_HOME", caches, "huggingface");
     const char *cache_variable = environment_value("HF_HUB_CACHE") ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE";
     const char *offline_variable =

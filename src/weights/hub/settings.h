@@ -15,5 +15,7 @@ typedef struct {
 /* The settings must be freed whether or not this succeeds. */
 bool hub_settings_read(hub_settings *settings, kaon_error *err);
 void hub_settings_free(hub_settings *settings);
+/* XDG_CACHE_HOME, or else ~/.cache. To be freed. */
+char *user_cache_folder(void);
 /* NULL if the variable is unset or empty. */
 const char *environment_value(const char *name);

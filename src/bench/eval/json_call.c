@@ -1,0 +1,41 @@
+#include "bench/eval/json_call.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_REPLY_MIB = 64, MAX_REPLY_BYTES = MAX_REPLY_MIB << 20 };
+
+static void on_data(void *user, const char *bytes, size_t len) {
+    json_call *call = user;
+    if (call->body.len <= MAX_REPLY_BYTES)
+        buffer_append(&call->body, bytes, len);
+}
+
+static int status_of(const char *failure) {
+    static const char start[] = "HTTP ";
+    if (!failure)
+        return 200;
+    return strncmp(failure, start, strlen(start)) == 0 ? (int)strtol(failure + strlen(start), NULL, 10) : 0;
+}
+
+static void on_end(void *user, const char *failure) {
+    json_call *call = user;
+    call->status = status_of(failure);
+    if (failure)
+        error_set(&call->failure, KAON_FAILED, "", "%s", failure);
+    else if (call->body.len > MAX_REPLY_BYTES)
+        error_set(&call->failure, KAON_FAILED, "", "the reply is over %d MiB", MAX_REPLY_MIB);
+    else
+        call->reply = json_parse(call->body.data, call->body.len, "the reply", &call->failure);
+    buffer_free(&call->body);
+    if (call->on_end)
+        call->on_end(call->user);
+}
+
+void json_call_send(json_call *call, client *c, client_request request) {
+    call->reply = NULL;
+    request.on_data = on_data;
+    request.on_end = on_end;
+    request.user = call;
+    client_send(c, &request);
+}
