@@ -8,6 +8,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MAX_FAILURES_IN_A_ROW = 100, MAX_PAGE_BYTES = 1 << 24, PAGE_TIMEOUT_SECONDS = 30 };
@@ -93,6 +94,16 @@ static void flight_free(flight *f) {
     free(f);
 }
 
+static bool is_overflow(const char *failure) {
+    static const char *const signs[] = {"context length",    "context_length", "context window",
+                                        "context size",      "max_model_len",  "model length",
+                                        "prompt is too long"};
+    for (int i = 0; i < COUNT_OF(signs); i++)
+        if (strcasestr(failure, signs[i]))
+            return true;
+    return false;
+}
+
 static const request_record *keep_record(replay_log *log, flight *f) {
     if (log->n_records == log->capacity) {
         log->capacity = 2 * log->capacity + 64;
@@ -109,7 +120,8 @@ static const request_record *keep_record(replay_log *log, flight *f) {
                                .n_input = c->input_len,
                                .n_output = c->output_len,
                                .n_cached = c->tells_cached ? min_int(c->cached_len, c->input_len) : -1,
-                               .failure = c->failure};
+                               .failure = c->failure,
+                               .overflowed = c->failure && is_overflow(c->failure)};
     c->failure = NULL;
     if (!record->failure && !record->n_input)
         record->failure = xstrdup("the reply had no usage");
@@ -146,8 +158,10 @@ static void on_reply_end(void *user, const char *failure) {
     replay *r = f->replay;
     completion_end(&f->reply, failure, elapsed(r));
     if (!r->over) {
-        count_outcome(r, keep_record(r->log, f));
-        schedule_end_turn(r->schedule, &f->dispatch, f->reply.ended_at);
+        const request_record *record = keep_record(r->log, f);
+        count_outcome(r, record);
+        /* After an overflow, later turns would only be longer. */
+        schedule_end_turn(r->schedule, &f->dispatch, record->overflowed, record->ended_at);
         client_timer_set(r->timer, 0);
     }
     flight_free(f);

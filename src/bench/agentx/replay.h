@@ -21,6 +21,7 @@ typedef struct {
     int32_t n_input, n_output; /* by the server's count */
     int32_t n_cached;          /* -1 if it did not say */
     char *failure;             /* or NULL */
+    bool overflowed;           /* it failed as too long for the context */
 } request_record;
 
 typedef struct {

@@ -35,20 +35,9 @@ static json_t *json_text(const char *bytes) {
     return text;
 }
 
-static bool is_overflow(const char *failure) {
-    static const char *const signs[] = {"context length",    "context_length", "context window",
-                                        "context size",      "max_model_len",  "model length",
-                                        "prompt is too long"};
-    for (int i = 0; i < COUNT_OF(signs); i++)
-        if (strcasestr(failure, signs[i]))
-            return true;
-    return false;
-}
-
 static void add_failure(totals *t, const request_record *r) {
     char category[32] = "broken_reply";
-    bool overflow = is_overflow(r->failure);
-    if (overflow)
+    if (r->overflowed)
         snprintf(category, sizeof category, "context_overflow");
     else if (strncmp(r->failure, "HTTP ", 5) == 0)
         snprintf(category, sizeof category, "http_%ld", strtol(r->failure + 5, NULL, 10));
@@ -56,7 +45,7 @@ static void add_failure(totals *t, const request_record *r) {
     json_object_set_new(t->categories, category, json_integer(count + 1));
     t->n_failed_warmups += r->dispatch.warmup;
     t->n_failed += !r->dispatch.warmup;
-    t->n_overflows += !r->dispatch.warmup && overflow;
+    t->n_overflows += !r->dispatch.warmup && r->overflowed;
 }
 
 static void add_success(totals *t, const request_record *r) {

@@ -228,6 +228,12 @@ bool schedule_take(schedule *s, double now, dispatch *out) {
     return due;
 }
 
+static void drop_orphans(lane *l) {
+    for (int32_t i = 1; i < l->trace->n_agents; i++)
+        if (l->streams[i].state == UNBORN && l->streams[l->trace->agents[i].parent].state == DONE)
+            l->streams[i].state = DONE;
+}
+
 static bool play_is_over(const lane *l) {
     for (int32_t i = 0; i < l->trace->n_agents; i++)
         if (l->streams[i].state != DONE)
@@ -235,21 +241,22 @@ static bool play_is_over(const lane *l) {
     return true;
 }
 
-void schedule_end_turn(schedule *s, const dispatch *d, double now) {
+void schedule_end_turn(schedule *s, const dispatch *d, bool gives_up, double now) {
     lane *l = &s->lanes[d->lane];
     stream *st = &l->streams[d->agent];
     const trace_turn *turn = dispatch_turn(d);
     l->n_in_flight--;
     s->n_in_flight--;
-    if (st->restores) {
-        st->restores = false;
-        st->state = WAITING;
-    } else if (++st->turn < l->trace->agents[d->agent].n_turns) {
-        wait_for(s, st, now, turn[1].start - turn->end);
-    } else {
+    if (gives_up || d->turn + 1 == l->trace->agents[d->agent].n_turns)
         st->state = DONE;
-    }
+    else if (st->restores)
+        st->state = WAITING;
+    else
+        wait_for(s, st, now, turn[1].start - turn->end);
+    st->turn = d->turn + 1;
+    st->restores = false;
     spawn_children(s, l, d, true, now);
+    drop_orphans(l);
     if (play_is_over(l))
         start_play(s, l, now);
     choose_next(s, l);

@@ -40,8 +40,9 @@ void schedule_free(schedule *s);
 /* Gives a turn that is due, and counts it as in flight. Call it until it gives none, and then read the phase.
  */
 bool schedule_take(schedule *s, double now, dispatch *out);
-/* A turn that failed has ended too. */
-void schedule_end_turn(schedule *s, const dispatch *d, double now);
+/* A turn that failed has ended too. An agent that gives up sends no more turns, and starts no more children.
+ */
+void schedule_end_turn(schedule *s, const dispatch *d, bool gives_up, double now);
 void schedule_measure(schedule *s, double now);
 schedule_phase schedule_get_phase(const schedule *s);
 /* When schedule_take next has something to do if no turn ends first. May be infinite. */

@@ -3,6 +3,8 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
+enum { LONG_SILENCE_SECONDS = 3600 };
+
 static int compare_turns(const void *a, const void *b) {
     const trace_turn *x = a, *y = b;
     return x->start != y->start ? (x->start > y->start) - (x->start < y->start) : x->place - y->place;
@@ -18,31 +20,54 @@ static void mark_last_uses(trace *t, const trace_turn *turns, int32_t n_turns) {
     }
 }
 
+/* After a long silence, a turn that keeps little of a prompt is a new session on the same system prompt. */
+static bool may_follow(const trace_turn *last, const trace_turn *turn, int32_t n_shared) {
+    double gap = turn->start - last->end;
+    return n_shared && last->model == turn->model && gap > -TRACE_EPSILON &&
+           (gap <= LONG_SILENCE_SECONDS || 2 * n_shared >= last->n_ids);
+}
+
 /* Gives the chain that the turn continues, or -1. A chain's anchor is the deepest node of its last prompt
  * that is still to be used, so a turn that passes through the anchor takes nothing from a later one. */
 static int32_t find_chain(const trace *t, int32_t first, int32_t *anchors, const trace_turn *turn) {
     const block_node *nodes = t->blocks.nodes;
     int32_t *path = block_tree_path(&t->blocks, turn->tip);
-    int32_t best = -1;
-    int64_t best_rank = -1;
+    int32_t extended = -1, extended_depth = 0, shortened = -1, deepest = 0;
     for (int32_t chain = 0; first + chain < t->n_agents; chain++) {
         const trace_agent *agent = &t->agents[first + chain];
         const trace_turn *last = &agent->turns[agent->n_turns - 1];
         while (nodes[anchors[chain]].last_use <= t->n_turns)
             anchors[chain] = nodes[anchors[chain]].parent;
         int32_t depth = nodes[anchors[chain]].depth;
-        bool extends = anchors[chain] == last->tip;
-        if (last->model != turn->model || last->end > turn->start + TRACE_EPSILON || depth > turn->n_ids ||
-            path[depth] != anchors[chain] || (!depth && !extends))
+        if (depth > turn->n_ids || path[depth] != anchors[chain])
             continue;
-        int64_t rank = depth + (extends && depth ? (int64_t)INT32_MAX : 0);
-        if (rank > best_rank) {
-            best = chain;
-            best_rank = rank;
+        bool follows = may_follow(last, turn, depth);
+        if (follows && anchors[chain] == last->tip && depth > extended_depth) {
+            extended = chain;
+            extended_depth = depth;
+        }
+        /* Only the chain that shares the most can have been shortened to this turn. */
+        if (depth > deepest || (depth == deepest && shortened < 0)) {
+            shortened = follows ? chain : -1;
+            deepest = depth;
         }
     }
     free(path);
-    return best;
+    int32_t best = extended >= 0 ? extended : shortened;
+    /* Without ids there is no sign of another agent. Nor is there after an opening request that nothing
+     * builds on, such as one for a title. */
+    bool after_opening = t->n_agents == first + 1 && !anchors[0] &&
+                         (t->agents[first].n_turns == 1 || !t->agents[first].turns[0].n_ids);
+    return t->n_agents > first && (!turn->n_ids || after_opening) ? 0 : best;
+}
+
+static int32_t count_shared_ids(const block_tree *tree, int32_t a, int32_t b) {
+    while (a != b)
+        if (tree->nodes[a].depth > tree->nodes[b].depth)
+            a = tree->nodes[a].parent;
+        else
+            b = tree->nodes[b].parent;
+    return tree->nodes[a].depth;
 }
 
 static void append_turn(trace_agent *agent, const trace_turn *turn, int32_t n_shared) {
@@ -66,11 +91,15 @@ int32_t trace_add_agents(trace *t, trace_turn *turns, int32_t n_turns, int32_t n
                 (trace_agent){.n_system_tokens = n_system_tokens, .parent = -1, .join_turn = -1};
         }
         append_turn(&t->agents[first + chain], turn, t->blocks.nodes[anchors[chain]].depth);
-        anchors[chain] = turn->tip;
+        if (turn->n_ids)
+            anchors[chain] = turn->tip;
     }
     free(anchors);
     for (int32_t i = first + 1; i < t->n_agents; i++) {
-        const trace_agent *hidden = &t->agents[i];
+        trace_agent *hidden = &t->agents[i];
+        /* No marker guards a system message, so it takes only what is known to be the common one. */
+        int64_t n_shared = count_shared_ids(&t->blocks, t->agents[first].turns[0].tip, hidden->turns[0].tip);
+        hidden->n_system_tokens = (int32_t)min_i64(n_system_tokens, n_shared * t->block_size);
         trace_attach(t, i, first, hidden->turns[0].start, hidden->turns[hidden->n_turns - 1].end);
     }
     return first;
