@@ -4,20 +4,15 @@ import json
 import socket
 import subprocess
 import threading
-from http.server import ThreadingHTTPServer
 
-import mock_hub
 import numpy as np
 import pytest
+from mock_server import Mock, event
 from serving import serve
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 TEMPLATE = "<|user|>{{ messages[0].content }}{% if add_generation_prompt %}<|bot|>Well:{% endif %}"
 WORDS = " tide"
-
-
-def event(payload):
-    return b"data: %s\n\n" % json.dumps(payload).encode()
 
 
 def choices(count):
@@ -29,46 +24,10 @@ def whole_stream(body):
     return [*choices(2), usage, b"data: [DONE]\n\n"]
 
 
-class Handler(mock_hub.Handler):
-    """Takes the hub's quiet handling and its plain `reply`, and answers other routes."""
-
-    def stream(self, parts, end=b"0\r\n\r\n"):
-        self.send_response(200)
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        for part in parts:
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
-        self.wfile.write(end)
-
-    def do_GET(self):
-        self.server.gets.append(self.path)
-        self.reply(200 if len(self.server.gets) > self.server.unhealthy_polls else 503)
-
-    def do_POST(self):
-        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with self.server.lock:
-            self.index = len(self.server.posts)
-            self.server.posts.append(self)
-        self.server.behave(self)
-
-
-class Mock(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.lock = threading.Lock()
-        self.posts, self.gets, self.unhealthy_polls = [], [], 0
-        self.behave = lambda request: request.stream(whole_stream(request.body))
-
-
 @pytest.fixture
 def mock():
-    with Mock() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with Mock(lambda request: request.stream(whole_stream(request.body))) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
