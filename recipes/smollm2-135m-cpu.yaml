@@ -18,13 +18,14 @@ smollm2-bf16-cpu-kaon:
       prompts-per-client: 3
       warmups-per-client: 1
     # This model solves almost none of GSM8K, where a broken server would score as well. So the gate asks
-    # questions that it can answer: each states two numbers and asks for one of them.
+    # questions that it can answer: each asks for the number that it states. That catches a server which
+    # garbles text, and says nothing about reasoning.
     eval:
       at: [4]
       data: data/reading.jsonl
       shots-data: data/reading-shots.jsonl
-      shots: 3
-      threshold: 0.7
+      shots: 2
+      threshold: 0.9
   scenarios:
     fixed-seq-len:
     - isl: 64

@@ -61,18 +61,32 @@ int yaml_item_line(const yaml_file *file, const json_t *list, size_t index) {
     return line_or_start(lines, json_array_get(json_array_get(lines, 1), index));
 }
 
+static int line_at(const reader *r, size_t offset) {
+    int line = 1;
+    for (size_t i = 0; i < offset && i < r->len; i++)
+        line += r->text[i] == '\n';
+    return line;
+}
+
 static bool refuse_syntax(const reader *r) {
     const yaml_parser_t *p = &r->parser;
     const char *problem = p->problem ? p->problem : "out of memory";
-    if (p->error == YAML_READER_ERROR) {
-        int line = 1;
-        for (size_t i = 0; i < p->problem_offset && i < r->len; i++)
-            line += r->text[i] == '\n';
-        return refuse_at(r->err, r->file, line, "%s: save the file as UTF-8 text", problem);
-    }
+    if (p->error == YAML_READER_ERROR)
+        return refuse_at(r->err, r->file, line_at(r, p->problem_offset), "%s: save the file as UTF-8 text",
+                         problem);
     int line = (int)p->problem_mark.line + 1;
-    if (p->buffer.pointer < p->buffer.last && *p->buffer.pointer == '\t')
+    int next = p->buffer.pointer < p->buffer.last ? *p->buffer.pointer : 0;
+    if (next == '\t')
         return refuse_at(r->err, r->file, line, "not valid YAML: indent with spaces, not tabs");
+    if (next == '`')
+        return refuse_at(r->err, r->file, line,
+                         "not valid YAML: nothing starts with `, as a Markdown fence does");
+    /* Text copied from a web page has these. They are no spaces to YAML, which stumbles a little later. */
+    const char *no_break = memmem(r->text, r->len, ":\xc2\xa0", 3);
+    if (no_break && line_at(r, no_break - r->text) <= line)
+        return refuse_at(r->err, r->file, line,
+                         "not valid YAML: %s; line %d has a no-break space after a colon", problem,
+                         line_at(r, no_break - r->text));
     if (!p->context)
         return refuse_at(r->err, r->file, line, "not valid YAML: %s", problem);
     return refuse_at(r->err, r->file, line, "not valid YAML: %s %s (from line %d)", problem, p->context,

@@ -40,3 +40,11 @@ def gate(tmp_path):
     path = tmp_path / "gate"
     path.touch()
     return path
+
+
+@pytest.fixture
+def expander(build_dir, tmp_path):
+    """Runs `kaon recipe expand` in an empty folder."""
+    from expanding import Expander
+
+    return Expander(build_dir, tmp_path)

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import trained_checks as checks
 import yaml
+from expanding import fixed, row
 from serving import PATIENCE_SECONDS
 from tiny_models import write_tiny
 
@@ -41,6 +42,15 @@ def bench(build_dir, tmp_path):
 
 def json_lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("key", ["tiny", 'Odd__: "é" #1'])
+def test_a_recipe_reads_the_golden_file_back(bench, tiny, expander, key):
+    (expander.folder / "runners.yaml").unlink()
+    _, golden, _ = bench(tiny, "hello\n", *BRIEF, "--draft-lengths", 2, "--model-key", key)
+    speculation = {"k": 2, "thinking": False, "acceptance": "forced", "golden": "."}
+    [point] = expander.points(fixed(row(spec_decoding="mtp"), model=key, kaon={"speculation": speculation}))
+    assert point["kaon"]["speculation"]["acceptance-length"] == golden[key]["thinking_off"][2]
 
 
 def test_the_figures_are_the_references(bench, shared):

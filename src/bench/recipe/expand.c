@@ -8,7 +8,7 @@
 #include <ctype.h>
 #include <string.h>
 
-enum { MAX_POINTS = 50000, CONTEXT_MARGIN = 256, MAX_NAME_KEY = 120 };
+enum { MAX_POINTS_BYTES = 16 << 20, CONTEXT_MARGIN = 256, MAX_NAME_KEY = 120 };
 
 /* Takes over `absent`. Without it, a missing field stays out. */
 static void copy_or(json_t *to, const json_t *from, const char *key, json_t *absent) {
@@ -172,10 +172,10 @@ static bool check_new(loader *l, const recipe_point *p) {
     if (!json_member(p->fields, "kaon"))
         return true;
     const char *identity = keep_text(l, xsprintf("%s %d", p->fingerprint, p->conc));
-    const char *first = text_or(l->name_counts, identity, NULL);
+    const char *first = text_or(l->first_names, identity, NULL);
     if (first)
         return refuse_point(l, p, "conc-list", "the point at concurrency %d repeats %s", p->conc, first);
-    json_object_set_new(l->name_counts, identity, json_string(p->name));
+    json_object_set_new(l->first_names, identity, json_string(p->name));
     return true;
 }
 
@@ -193,8 +193,9 @@ static bool add_point(loader *l, const recipe_point *row, json_t *conc) {
         p->conc = min_int(p->conc, (int32_t)json_integer_value(json_array_get(conc, i)));
     set_experiment_name(p);
     p->name = file_safe_name(l, p);
-    if (set->n_points > MAX_POINTS)
-        return refuse_point(l, p, "conc-list", "the recipes have more than %d points", MAX_POINTS);
+    l->points_bytes += json_dumpb(p->fields, NULL, 0, JSON_COMPACT);
+    if (l->points_bytes > MAX_POINTS_BYTES)
+        return refuse_point(l, p, "conc-list", "the points take more than %d MiB", MAX_POINTS_BYTES >> 20);
     return check_new(l, p) && resolve_flags(l, p);
 }
 

@@ -6,12 +6,15 @@
 #define FIXED_SCENARIO "fixed-seq-len"
 #define AGENTIC_SCENARIO "agentic-coding"
 
+#define THINKING_OFF "{\"enable_thinking\":false}"
+
 enum { MAX_CONC = 1 << 20, MAX_TOKENS = 1 << 24, AGENTIC_DURATION_S = 3600 };
 
 typedef struct {
     recipe_set *set;
     const recipe_sources *sources;
-    json_t *name_counts;
+    json_t *name_counts, *first_names; /* by a point's name, and by its fingerprint and concurrency */
+    size_t points_bytes;
     kaon_error *err;
 } loader;
 

@@ -22,17 +22,28 @@ char *recipe_json_text(const json_t *value) {
     return dump(value, AS_WRITTEN);
 }
 
+/* InferenceX hashes Python's JSON, which escapes DEL too and writes hex digits in lower case. */
+static void respell_as_python(buffer *out, char *text) {
+    for (char *at = text; (at = strchr(at, '\\')); at += 2)
+        for (int i = 2; at[1] == 'u' && i < 6; i++)
+            at[i] = (char)tolower(at[i]);
+    for (const char *at = text; *at; at++)
+        if (*at == 0x7f)
+            buffer_puts(out, "\\u007f");
+        else
+            buffer_putc(out, *at);
+}
+
 void write_fingerprint(recipe_point *p) {
     json_t *fields = json_copy(p->fields);
     json_object_del(fields, "conc");
     json_object_del(fields, "exp-name");
     char *text = dump(fields, AS_WRITTEN | JSON_SORT_KEYS | JSON_ENSURE_ASCII);
-    /* InferenceX hashes Python's JSON, whose escapes are in lower case. */
-    for (char *at = text; (at = strchr(at, '\\')); at += 2)
-        for (int i = 2; at[1] == 'u' && i < 6; i++)
-            at[i] = (char)tolower(at[i]);
+    buffer hashed = {0};
+    respell_as_python(&hashed, text);
     uint8_t digest[crypto_hash_sha256_BYTES];
-    crypto_hash_sha256(digest, (const uint8_t *)text, strlen(text));
+    crypto_hash_sha256(digest, (const uint8_t *)hashed.data, hashed.len);
+    buffer_free(&hashed);
     sodium_bin2hex(p->fingerprint, sizeof p->fingerprint, digest, sizeof digest);
     free(text);
     json_decref(fields);
@@ -129,11 +140,12 @@ bool recipe_load(recipe_set *set, const recipe_sources *sources, kaon_error *err
     if (sources->n_paths < 1)
         return refuse(err, "no recipe file is given");
     set->files = xcalloc(sources->n_paths, sizeof *set->files);
-    loader l = {set, sources, json_object(), err};
+    loader l = {set, sources, json_object(), json_object(), .err = err};
     bool ok = read_runners(&l);
     for (int i = 0; ok && i < sources->n_paths; i++)
         ok = read_recipes(&l, &set->files[set->n_files++], sources->paths[i]);
     json_decref(l.name_counts);
+    json_decref(l.first_names);
     if (!ok || !check_eval_points(&l))
         return false;
     if (sources->trim)

@@ -273,7 +273,7 @@ static void add_implied_flags(json_t *flags, const recipe_point *p, const json_t
     if (text_is(p->fields, "kv-offloading", "dram") && !json_object_get(flags, "--kv-transfer-config"))
         add_number_unless_set(flags, "--kv-offloading-size", int_or(placeholders, "dram-gib", 0));
     if (p->settings.speculation.golden.thinking_off)
-        add_unless_set(flags, "--default-chat-template-kwargs", "{\"enable_thinking\":false}");
+        add_unless_set(flags, "--default-chat-template-kwargs", THINKING_OFF);
 }
 
 const char *recipe_flag(const recipe_point *point, const char *flag) {

@@ -213,9 +213,10 @@ static bool resolve_load(loader *l, recipe_point *p, const json_t *load) {
     const json_t *wanted = json_member(load, "chat-template");
     p->settings.load.prompts_per_client = int_or(load, "prompts-per-client", 10);
     p->settings.load.warmups_per_client = int_or(load, "warmups-per-client", 2);
-    p->settings.load.chat_template_kwargs = kwargs;
     p->settings.load.chat_template =
         wanted ? json_is_true(wanted) : p->agentic || kwargs || !text_is(p->fields, "spec-decoding", "none");
+    bool thinking_off = p->settings.load.chat_template && p->settings.speculation.golden.thinking_off;
+    p->settings.load.chat_template_kwargs = !kwargs && thinking_off ? THINKING_OFF : kwargs;
     return !kwargs || p->settings.load.chat_template ||
            refuse_setting(l, p, "load", "chat-template-kwargs",
                           "chat-template-kwargs needs chat-template: true");
@@ -254,7 +255,7 @@ bool resolve_settings(loader *l, recipe_point *p) {
         json_member(block, "waivers") ? json_member(block, "waivers") : keep_value(l, json_object());
     resolve_agentic(l, p, json_member(block, "agentic"));
     resolve_eval(l, p, json_member(block, "eval"));
-    return ok && resolve_load(l, p, json_member(block, "load")) &&
-           (!block || !applies(p, "speculation") ||
-            resolve_speculation(l, p, json_member(block, "speculation")));
+    if (ok && block && applies(p, "speculation"))
+        ok = resolve_speculation(l, p, json_member(block, "speculation"));
+    return ok && resolve_load(l, p, json_member(block, "load"));
 }
