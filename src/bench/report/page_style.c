@@ -64,7 +64,7 @@ const char page_style[] =
     "td{font-variant-numeric:tabular-nums;border-top:1px solid var(--rule)}\n"
     "thead th{vertical-align:top;font-size:12px}thead small{display:block;font-size:11px}\n"
     "tbody th{padding-top:12px}tbody tr:hover td{background:var(--page)}\n"
-    ".words,.notes{text-align:left}.notes{padding-left:20px}.notes .badge{margin-block:-2px}\n"
+    ".words,.notes{text-align:left}.notes{padding-left:20px}td .badge{margin-block:-2px;white-space:nowrap}\n"
     ".words{white-space:normal;min-width:9em;font-variant-numeric:normal}.words:first-child{padding-left:0}\n"
     ".bar{display:inline-block;position:relative;width:110px;height:8px;border-radius:4px;background:var(--"
     "rule)}\n"
