@@ -272,8 +272,14 @@ runner *fake_runner_new(const fake_options *options) {
     int32_t seat_words = ceil_div(l.max_model_len, PAGE_TOKENS) + 2 * KAON_MAX_LOGIT_BIAS +
                          2 * KAON_MAX_STOPS + 8 + MAX_DECODE_ROWS * mask_words(FAKE_VOCAB);
     l.max_words = l.max_words ? l.max_words : l.max_rows + l.max_model_len + l.max_seqs * seat_words;
-    f->base =
-        (runner){l, options->runs_ahead, launch, collect, close_runner, copy, start_transfer, poll_transfer};
+    f->base = (runner){.limits = l,
+                       .runs_ahead = options->runs_ahead,
+                       .launch = launch,
+                       .collect = collect,
+                       .close = close_runner,
+                       .copy = copy,
+                       .start_transfer = start_transfer,
+                       .poll_transfer = poll_transfer};
     f->options = *options;
     f->memory = fake_memory_new(&l, options->bus);
     f->written_in = garbage(l.n_pages, sizeof(int));
