@@ -81,6 +81,8 @@ static bool read_url(client *c, const struct evhttp_uri *uri, kaon_error *err) {
 }
 
 static bool read_key(client *c, const char *key, kaon_error *err) {
+    const char *inherited = getenv("KAON_API_KEY");
+    key = key || !inherited || !*inherited ? key : inherited;
     if (key && strpbrk(key, "\r\n"))
         return refuse(err, "the API key must not hold a line break");
     c->authorization = key ? xsprintf("Bearer %s", key) : NULL;
@@ -171,10 +173,18 @@ static void on_reply(struct evhttp_request *reply, void *user) {
     event_active(x->ending, 0, 0);
 }
 
+/* A refusal may quote the key, and failures go to logs and result files. */
+static void hide_key(char *text, const client *c) {
+    const char *key = c->authorization ? c->authorization + strlen("Bearer ") : "";
+    for (char *at = text; at && *key && (at = strstr(at, key)); at += strlen(key))
+        memset(at, '*', strlen(key));
+}
+
 static void on_ending(evutil_socket_t unused, short what, void *user) {
     (void)unused, (void)what;
     exchange *x = user;
     char failure[MAX_QUOTED_BYTES] = "";
+    hide_key(x->refusal.data, x->client);
     if (x->broken)
         snprintf(failure, sizeof failure, "%s %s", x->client->authority, x->broken);
     else if (x->status != HTTP_OK)

@@ -6,7 +6,7 @@ typedef struct client client;
 
 typedef struct {
     const char *base_url;   /* http://HOST[:PORT][/PREFIX] */
-    const char *api_key;    /* or NULL */
+    const char *api_key;    /* NULL for $KAON_API_KEY, if that is set */
     double timeout_seconds; /* the longest silence */
 } client_options;
 
