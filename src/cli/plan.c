@@ -1,6 +1,7 @@
+#include "cli/plan.h"
+
 #include "cli/command.h"
 #include "cli/model_files.h"
-#include "engine/floor.h"
 #include "engine/model_runner.h"
 
 #include <inttypes.h>
@@ -13,7 +14,7 @@ enum { USUAL_CONTEXT = 1536, USUAL_PREFILL = 8192 };
 
 typedef struct {
     const char *gpu;
-    int32_t context;
+    int32_t context, input_len, output_len;
 } plan_settings;
 
 static const option rows[] = {
@@ -22,6 +23,10 @@ static const option rows[] = {
          "The card to plan for, which need not be present. With --device cpu, the plan is for this machine."},
     {"--context", "N", OPTION_INT, offsetof(plan_settings, context), .min = 1, .max = 1 << 24,
      .help = "Tokens in each sequence, for the table of floors. Default: 1536, or the longest context."},
+    {"--input-len", "N", OPTION_INT, offsetof(plan_settings, input_len), .min = 1, .max = 1 << 24,
+     .help = "With --output-len, also print the floor of a load whose prompts have this mean length."},
+    {"--output-len", "N", OPTION_INT, offsetof(plan_settings, output_len), .min = 1, .max = 1 << 24,
+     .help = "The mean length of that load's replies. With drafts it needs --spec-decode-acceptance-length."},
 };
 
 static void print_memory(const deployment *p, const ceilings *c) {
@@ -62,6 +67,55 @@ static void print_floors(const deployment *p, const ceilings *c, int32_t context
                floor_prefill_seconds(p, c, n_prefill) * 1e3);
 }
 
+static void print_load_floors(const deployment *p, const ceilings *c, const plan_settings *own) {
+    floor_load load = {1, own->input_len, own->output_len, fmax(p->speculation.forced_length, 1)};
+    printf("\nFloors of a load with %d tokens in and %d out\nclients  output tok/s  with input\n",
+           own->input_len, own->output_len);
+    for (; load.n_clients <= p->limits.max_seqs; load.n_clients *= 2) {
+        double rate = floor_output_rate(p, c, &load);
+        printf("%7d  %12.1f  %10.1f\n", load.n_clients, rate, rate * (1 + load.input_len / load.output_len));
+    }
+}
+
+static bool check_load(const deployment *p, const plan_settings *own, kaon_error *err) {
+    if (!own->input_len != !own->output_len)
+        return refuse(err, "--input-len and --output-len go together");
+    if (own->input_len + own->output_len > p->limits.max_model_len)
+        return refuse(err, "--input-len and --output-len make %d tokens, and the longest context is %d",
+                      own->input_len + own->output_len, p->limits.max_model_len);
+    return !own->input_len || !p->limits.n_drafts || p->speculation.forced_length > 0 ||
+           refuse(err, "the floor of a load with drafts needs --spec-decode-acceptance-length");
+}
+
+/* Measured once, so that the points of a curve share it. */
+static ceilings steady_cpu_ceilings(int32_t threads) {
+    static ceilings measured;
+    static int32_t measured_threads;
+    if (!measured.name || measured_threads != threads)
+        measured = cpu_ceilings(threads);
+    measured_threads = threads;
+    return measured;
+}
+
+bool plan_floor(double *rate, ceilings *c, const kaon_options *options, const char *device_name,
+                const floor_load *load, kaon_error *err) {
+    const ceilings *card = gpu_ceilings(device_name);
+    if (!card && strncmp(device_name, "CPU", strlen("CPU")) != 0)
+        return refuse(err, "the ceilings of %s are not known", device_name);
+    json_t *config = model_files_read(options, NULL, err);
+    if (!config)
+        return false;
+    deployment p;
+    bool ok = deployment_read(&p, options, card ? DEVICE_CUDA : DEVICE_CPU, NULL, config, err);
+    if (ok) {
+        *c = card ? *card : steady_cpu_ceilings(p.threads);
+        *rate = floor_output_rate(&p, c, load);
+    }
+    deployment_free(&p);
+    json_decref(config);
+    return ok;
+}
+
 static bool plan(const kaon_options *options, const void *settings, kaon_error *err) {
     const plan_settings *own = settings;
     device_kind kind = options->device && strcmp(options->device, "cpu") == 0 ? DEVICE_CPU : DEVICE_CUDA;
@@ -71,7 +125,7 @@ static bool plan(const kaon_options *options, const void *settings, kaon_error *
     deployment p;
     bool ok =
         deployment_read(&p, options, kind, NULL, config, err) &&
-        (kind != DEVICE_CPU || deployment_check_host_tier(&p, err)) &&
+        (kind != DEVICE_CPU || deployment_check_host_tier(&p, err)) && check_load(&p, own, err) &&
         (own->context <= p.limits.max_model_len ||
          refuse(err, "--context is %d, and the longest context is %d", own->context, p.limits.max_model_len));
     if (ok) {
@@ -82,6 +136,8 @@ static bool plan(const kaon_options *options, const void *settings, kaon_error *
         if (ok)
             print_floors(&p, &c,
                          own->context ? own->context : min_int(USUAL_CONTEXT, p.limits.max_model_len));
+        if (ok && own->input_len)
+            print_load_floors(&p, &c, own);
     }
     deployment_free(&p);
     json_decref(config);

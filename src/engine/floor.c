@@ -70,3 +70,11 @@ double floor_prefill_seconds(const deployment *p, const ceilings *c, int32_t n_t
     return body_seconds(&p->weights, c, n_tokens) +
            causal_pairs * (double)p->target_layout.attention_flops / c->bf16_flops;
 }
+
+double floor_output_rate(const deployment *p, const ceilings *c, const floor_load *load) {
+    int32_t mean_context = (int32_t)(load->input_len + load->output_len / 2);
+    double prefills = load->n_clients * floor_prefill_seconds(p, c, (int32_t)lround(load->input_len));
+    double n_steps = load->output_len / load->acceptance_length;
+    return load->n_clients * load->output_len /
+           (prefills + n_steps * floor_decode_seconds(p, c, load->n_clients, mean_context));
+}

@@ -18,3 +18,12 @@ ceilings cpu_ceilings(int32_t threads);
 /* With the deployment's drafts. The recurrent state counts as read once and written once. */
 double floor_decode_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context);
 double floor_prefill_seconds(const deployment *p, const ceilings *c, int32_t n_tokens);
+
+typedef struct {
+    int32_t n_clients;
+    double input_len, output_len; /* the means of a request */
+    double acceptance_length;     /* tokens that a step gives each sequence */
+} floor_load;
+
+/* Output tokens a second when every client is always busy, and prefill and decoding take turns. */
+double floor_output_rate(const deployment *p, const ceilings *c, const floor_load *load);
