@@ -15,7 +15,7 @@ typedef struct {
 } command;
 
 extern const command serve_command, run_command, download_command, bench_load_command;
-extern const command bench_agentx_command;
+extern const command bench_agentx_command, bench_sweep_command;
 extern const command eval_gsm8k_command;
 extern const command plan_command, bench_step_command, bench_acceptance_command;
 extern const command recipe_expand_command, report_command;
