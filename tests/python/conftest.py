@@ -48,3 +48,13 @@ def expander(build_dir, tmp_path):
     from expanding import Expander
 
     return Expander(build_dir, tmp_path)
+
+
+@pytest.fixture
+def sweep(build_dir, shared, tmp_path):
+    """Runs `kaon bench sweep` in an empty folder, on the trained model."""
+    from sweeping import Sweep
+
+    runner = Sweep(build_dir, tmp_path, shared / "models/golden/qwen3.5-tiny")
+    yield runner
+    runner.close()

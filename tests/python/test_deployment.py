@@ -55,22 +55,45 @@ def large(shared, tmp_path):
     return tmp_path
 
 
+# The reference counts a BF16 head, which the published checkpoint does not have.
+HEAD = [f"mtp.layers.0.self_attn.{x}_proj" for x in "qkvo"]
+HEAD += [f"mtp.layers.0.mlp.{x}_proj" for x in ("gate", "up", "down")]
+BF16_MTP3 = (*MTP3, *overrides(quantization_config={"modules_to_not_convert": HEAD}))
+
+
 @pytest.mark.parametrize(
     ("gpu", "drafts", "context"), [("h100", 0, 1536), ("h100", 3, 1536), ("h200", 0, 8192)]
 )
 def test_the_plans_floors_are_the_references(kaon, shared, large, monkeypatch, gpu, drafts, context):
     monkeypatch.setattr(sys, "argv", ["floor.py", gpu])
     reference = runpy.run_path(shared / "perf/floor.py")
-    # The reference counts a BF16 head, which the published checkpoint does not have.
-    head = [f"mtp.layers.0.self_attn.{x}_proj" for x in "qkvo"]
-    head += [f"mtp.layers.0.mlp.{x}_proj" for x in ("gate", "up", "down")]
-    flags = (*MTP3, *overrides(quantization_config={"modules_to_not_convert": head})) if drafts else ()
+    flags = BF16_MTP3 if drafts else ()
     plan = kaon("plan", large, "--gpu", gpu, "--context", context, *flags)
     floors = {int(n): float(ms) for n, ms in re.findall(r"^ +(\d+) +([\d.]+) +\d+$", plan, re.MULTILINE)}
     # It leaves out the Gated DeltaNet gates, which are 0.2 % of the bytes.
     wanted = {n: reference["decode"](n, context, drafts) * 1e3 for n in (1, 4, 16, 64)}
     assert floors == pytest.approx(wanted, rel=0.005)
     assert f"at least {reference['prefill'](8192) * 1e3:.0f} ms" in plan
+
+
+@pytest.mark.parametrize(
+    ("column", "input_len", "drafts"), [(0, 922, False), (1, 922, True), (2, 7373, False), (3, 7373, True)]
+)
+def test_the_floors_of_loads_are_the_references(kaon, shared, large, column, input_len, drafts):
+    pattern = r"^\| (\d+) \| [\d.]+ \| [\d.]+ \| (\d+) \| (\d+) \| (\d+) \| (\d+) \|$"
+    table = re.findall(pattern, (shared / "perf/README.md").read_text(), re.MULTILINE)
+    flags = (*BF16_MTP3, "--spec-decode-acceptance-length", 2.52) if drafts else ()
+    plan = kaon("plan", large, "--input-len", input_len, "--output-len", 922, "--max-num-seqs", 128, *flags)
+    floors = dict(re.findall(r"^ +(\d+) +([\d.]+) +\d+\.\d$", plan, re.MULTILINE))
+    assert len(table) == 8
+    # Half a token for the table's rounding, and 0.5 % for the gates, as above.
+    for clients, *rates in table:
+        assert abs(float(floors[clients]) - int(rates[column])) <= 0.5 + 0.005 * int(rates[column])
+
+
+def test_the_floor_of_a_load_with_drafts_needs_their_acceptance(kaon, large):
+    complaint = kaon("plan", large, "--input-len", 8, "--output-len", 8, *MTP3, status=1)
+    assert "needs --spec-decode-acceptance-length" in complaint
 
 
 @pytest.mark.parametrize(("flags", "kib"), [((), 64), (MTP3, 68), (("--kv-cache-dtype", "fp8"), 32)], ids=str)

@@ -1,5 +1,6 @@
 #include "bench/sweep/progress.h"
 
+#include "base/buffer.h"
 #include "base/clock.h"
 #include "base/log.h"
 
@@ -39,12 +40,13 @@ static double expected_seconds(const progress *p, const sweep_job *job, work_kin
     return rate * amount_of(job->point, kind);
 }
 
-double progress_seconds_left(const progress *p, double now) {
+/* NAN while fixed-length points are left and none has ended. */
+static double seconds_left(const progress *p, double spent) {
     double left = 0;
     for (const sweep_job *job = p->current; job < p->jobs + p->n_jobs; job++)
         left += (job->needs_load ? expected_seconds(p, job, next_work(job)) : 0) +
                 (job->needs_eval ? expected_seconds(p, job, WORK_EVAL) : 0);
-    return left - fmin(now - p->stage_started_at, expected_seconds(p, p->current, next_work(p->current)));
+    return left - fmin(spent, expected_seconds(p, p->current, next_work(p->current)));
 }
 
 void progress_begin_job(progress *p, const sweep_job *job) {
@@ -52,15 +54,26 @@ void progress_begin_job(progress *p, const sweep_job *job) {
     p->stage_started_at = clock_seconds();
 }
 
+static bool has_untimed_evals(const progress *p) {
+    bool any = false;
+    for (const sweep_job *job = p->current; job < p->jobs + p->n_jobs; job++)
+        any |= job->needs_eval && !job->point->settings.random_weights;
+    return any && p->amounts[WORK_EVAL] == 0;
+}
+
 void progress_say(progress *p, const char *doing) {
     p->doing = doing;
     p->said_at = clock_seconds();
-    double left = progress_seconds_left(p, p->said_at);
-    char estimate[64] = "";
+    double spent = p->said_at - p->stage_started_at, left = seconds_left(p, spent);
+    buffer line = {0};
+    buffer_puts(&line, doing);
+    if (spent >= REPEAT_SECONDS)
+        buffer_printf(&line, " (%s so far)", describe_duration(spent).text);
     if (left >= 1)
-        snprintf(estimate, sizeof estimate, "; about %s left", describe_duration(left).text);
-    log_info("[%d/%d] %s: %s%s", (int)(p->current - p->jobs) + 1, p->n_jobs, p->current->name, doing,
-             estimate);
+        buffer_printf(&line, "; about %s left%s", describe_duration(left).text,
+                      has_untimed_evals(p) ? ", besides evals" : "");
+    log_info("[%d/%d] %s: %s", (int)(p->current - p->jobs) + 1, p->n_jobs, p->current->name, line.data);
+    buffer_free(&line);
 }
 
 void progress_tick(progress *p) {

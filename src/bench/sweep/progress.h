@@ -20,9 +20,6 @@ void progress_tick(progress *p);
 /* Call it while the job still needs the stage. */
 void progress_end_stage(progress *p);
 
-/* NAN until a fixed-length point has ended, if any are left. */
-double progress_seconds_left(const progress *p, double now);
-
 typedef struct {
     char text[32];
 } duration_text;

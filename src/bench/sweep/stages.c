@@ -32,7 +32,9 @@ static void note_command(stage *s, const json_t *words) {
 
 static bool reach_server(stage *s, bool forcing, kaon_error *err) {
     const sweep_options *o = s->options;
-    progress_say(s->shown, o->url ? "waiting for the server" : "starting the server");
+    progress_say(s->shown, o->url    ? "waiting for the server"
+                           : forcing ? "starting the server"
+                                     : "starting the eval's server");
     if (!o->url) {
         s->server_command = server_command(s->point, forcing);
         note_command(s, s->server_command);
