@@ -1,6 +1,6 @@
 """Measures one `kaon serve` with aiperf and with `kaon bench load`, in turns, and compares their figures.
 
-    python tools/compare_aiperf.py MODEL_FOLDER [--kaon build/kaon] [-- FLAGS OF KAON SERVE]
+    python tools/compare_aiperf.py MODEL_FOLDER [--kaon build/kaon] [--url URL | -- FLAGS OF KAON SERVE]
 
 Both send streamed completions of fixed lengths in a closed loop, after the same number of warm-ups. The
 prefix cache is off, since their prompts differ. Each figure is the median over the rounds, and the tool fails
@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--kaon", default="build/kaon")
+    parser.add_argument("--url", help="a running server whose model is named kaon, in place of a new one")
     parser.add_argument("--aiperf", help="default: the one that scripts/client-venv.sh installs")
     for name, default in {"isl": 512, "osl": 64, "concurrency": 1, "requests": 20, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -78,7 +80,7 @@ def main() -> int:
     args = parse_arguments()
     command = [args.kaon, "serve", args.model, "--served-model-name", "kaon", "--no-enable-prefix-caching"]
     ours, theirs = [], []
-    with serving([*command, *args.flags]) as url:
+    with nullcontext(args.url) if args.url else serving([*command, *args.flags]) as url:
         for _ in range(args.rounds):
             with tempfile.TemporaryDirectory() as folder:
                 ours.append(with_kaon(args, url, Path(folder)))

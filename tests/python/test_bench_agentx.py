@@ -1,5 +1,6 @@
 """`kaon bench agentx` against a mock that counts with `tokenizers`, and against the trained model."""
 
+import functools
 import gzip
 import json
 import os
@@ -131,10 +132,11 @@ def check_prompts(requests, whole, tokenizer):
     for recorded in sorted(all_turns(whole), key=lambda item: item["t"]):
         waiting[recorded["in"], max(recorded["out"], 1)].append(recorded)
     word_of_id = {}
+    count = functools.cache(lambda text: len(tokenizer.encode_batch_fast([text])[0]))
     for request in requests:
         texts = contents(request)
         words = " ".join(texts).split()
-        assert sum(map(len, tokenizer.encode_batch_fast(texts))) == len(words)
+        assert sum(map(count, texts)) == len(words)
         ids = waiting[len(words), request.body["max_tokens"]].pop(0)["hash_ids"][: len(words) // BLOCK]
         for i, block_id in enumerate(ids):
             block = words[i * BLOCK : (i + 1) * BLOCK]
@@ -240,6 +242,12 @@ def test_the_loop_never_sends_before_a_think_time_or_a_join(bench):
         ((0, 2), (1, 1), 0),
     ]:
         assert at[later]["sent_at"] >= at[earlier]["ended_at"] + 0.05 * gap
+
+
+def test_a_short_body_does_not_wait_for_a_long_one(bench):
+    bench.once([trace([turn(0, [1], tail=500_000)], "long"), trace(chain([0]), "short")], "--concurrency", 2)
+    in_order = sorted(bench.records, key=lambda record: record["sent_at"])
+    assert [record["input_tokens"] for record in in_order] == [64, 500_064]
 
 
 def summary(values, invert=False):

@@ -133,15 +133,30 @@ void body_writer_free(body_writer *w) {
 }
 
 /* A block's words depend on its id alone, and those of the tail on the turn. */
-static const filler_word *word_at(const body_writer *w, int32_t token) {
-    const trace *t = w->dispatch.trace;
+static uint64_t block_seed(const body_writer *w, int32_t block) {
     const trace_turn *turn = dispatch_turn(&w->dispatch);
-    int32_t block = token / t->block_size;
-    uint64_t state = block < turn->n_blocks
-                         ? mix64(w->trace_seed + (uint64_t)t->blocks.nodes[w->path[block + 1]].id) +
-                               (uint64_t)(token % t->block_size)
-                         : mix64(~w->trace_seed + (uint64_t)turn->place) + (uint64_t)token;
-    return &w->style->words[(mix64(state) >> 32) * (uint64_t)w->style->n_words >> 32];
+    if (block < turn->n_blocks)
+        return mix64(w->trace_seed + (uint64_t)w->dispatch.trace->blocks.nodes[w->path[block + 1]].id);
+    return mix64(mix64(~w->trace_seed + (uint64_t)turn->place) + (uint64_t)block);
+}
+
+/* At most a slice of them. A message starts without the space. */
+static void write_words(body_writer *w, int32_t end, buffer *out) {
+    char text[SLICE_TOKENS * sizeof(filler_word)], *at = text;
+    const body_style *style = w->style;
+    int32_t size = w->dispatch.trace->block_size;
+    size_t skip = w->token == w->messages[w->message].start && w->token < end;
+    while (w->token < end) {
+        uint64_t state = block_seed(w, w->token / size) + (uint64_t)(w->token % size);
+        int32_t n = min_int(end - w->token, size - w->token % size);
+        for (int32_t i = 0; i < n; i++) {
+            const filler_word *word = &style->words[(mix64(state++) >> 32) * (uint64_t)style->n_words >> 32];
+            memcpy(at, word, sizeof *word);
+            at += word->len;
+        }
+        w->token += n;
+    }
+    buffer_append(out, text + skip, (size_t)(at - text) - skip);
 }
 
 static void open_message(body_writer *w, buffer *out) {
@@ -165,13 +180,9 @@ bool body_writer_step(body_writer *w, buffer *out) {
         const message *m = &w->messages[w->message];
         if (!w->opened)
             open_message(w, out);
-        for (; w->token < m->end; w->token++) {
-            if (w->token == limit)
-                return false;
-            const filler_word *word = word_at(w, w->token);
-            size_t skip = w->token == m->start;
-            buffer_append(out, word->text + skip, word->len - skip);
-        }
+        write_words(w, min_int(m->end, limit), out);
+        if (w->token < m->end)
+            return false;
         buffer_puts(out, ++w->message < w->n_messages ? "\"}," : "\"}]}");
     }
     return true;

@@ -33,7 +33,7 @@ struct replay {
     client *client;
     client_timer *timer;
     schedule *schedule;
-    flight *unwritten, *last_unwritten;
+    flight *unwritten;           /* the shortest first, so that none waits for a long one */
     double start, measured_from; /* the latter is NaN until then */
     double next_scrape, next_progress;
     buffer page; /* of the one GET that may be under way */
@@ -184,8 +184,11 @@ static void send_flight(replay *r, flight *f) {
 static void enqueue(replay *r, const dispatch *d) {
     flight *f = xmalloc(sizeof *f);
     *f = (flight){.replay = r, .dispatch = *d, .reply.chat = true};
-    *(r->unwritten ? &r->last_unwritten->next : &r->unwritten) = f;
-    r->last_unwritten = f;
+    flight **place = &r->unwritten;
+    while (*place && dispatch_turn(&(*place)->dispatch)->n_input <= dispatch_turn(d)->n_input)
+        place = &(*place)->next;
+    f->next = *place;
+    *place = f;
     r->n_in_flight++;
 }
 
