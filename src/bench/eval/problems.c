@@ -48,7 +48,8 @@ static bool add_line(problem_set *set, const char *text, size_t len, int line, k
     if (start + strspn(text + start, " \t") >= len)
         return true;
     json_error_t cause;
-    json_t *row = json_loadb(text + start, len - start, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &cause);
+    json_t *row = json_loadb(text + start, len - start,
+                             JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &cause);
     bool ok =
         row ? add_row(set, row, line, err)
             : refuse(err, "each line must be one JSON object: %s (column %d)", cause.text, cause.column);
