@@ -263,3 +263,17 @@ bool golden_lookup(golden_cell *out, const golden_query *query, kaon_error *err)
     buffer_free(&s.others);
     return ok;
 }
+
+double golden_built_in_length(const char *model, int32_t k) {
+    for (int i = 0; i < COUNT_OF(built_in); i++) {
+        label l = {0};
+        read_new_name(&l, built_in[i].name);
+        const golden_query query = {model, .method = l.method, .variant = l.variant, .sampling = l.sampling,
+                                    .k = k};
+        golden_cell cell;
+        kaon_error unmeasured;
+        if (golden_lookup(&cell, &query, &unmeasured))
+            return cell.length;
+    }
+    return 0;
+}

@@ -19,3 +19,5 @@ typedef struct {
 } golden_cell;
 
 bool golden_lookup(golden_cell *out, const golden_query *query, kaon_error *err);
+/* The built-in length of a model with thinking on, whatever its draft; 0 if there is none. */
+double golden_built_in_length(const char *model, int32_t k);

@@ -160,26 +160,29 @@ static bool check_row(const schema_check *c, const json_t *entry, const json_t *
            check_settings(c, row);
 }
 
-static bool check_items(const schema_check *c, const json_t *entry, const json_t *items, bool agentic) {
-    size_t i;
-    json_t *item;
-    json_array_foreach(items, i, item) {
-        if (!schema_check_mapping(c, item, yaml_item_line(c->file, items, i),
-                                  agentic ? "an item of " AGENTIC_SCENARIO : "an item of " FIXED_SCENARIO,
-                                  agentic ? agentic_item : fixed_item, NULL) ||
-            !check_settings(c, item))
-            return false;
-        const json_t *utilization = json_member(item, "dram-utilization");
-        if (utilization && json_number_value(utilization) == 0)
-            return refuse_key(c, item, "dram-utilization", "dram-utilization must be above 0");
-        for (size_t row = 0; row < json_array_size(json_member(item, "search-space")); row++)
-            if (!check_row(c, entry, item, row, agentic))
-                return false;
-    }
-    return true;
+static bool check_item(const schema_check *c, const json_t *items, size_t index, bool agentic) {
+    const json_t *item = json_array_get(items, index), *utilization = json_member(item, "dram-utilization");
+    return schema_check_mapping(c, item, yaml_item_line(c->file, items, index),
+                                agentic ? "an item of " AGENTIC_SCENARIO : "an item of " FIXED_SCENARIO,
+                                agentic ? agentic_item : fixed_item, NULL) &&
+           check_settings(c, item) &&
+           (!utilization || json_number_value(utilization) != 0 ||
+            refuse_key(c, item, "dram-utilization", "dram-utilization must be above 0"));
 }
 
-bool check_entry(const schema_check *c, const char *key, const json_t *entry) {
+/* Clears *ok at a fault, and goes on past it only if faults are kept. */
+static void check_items(const schema_check *c, const json_t *entry, bool agentic, bool *ok) {
+    const json_t *items =
+        json_member(json_member(entry, "scenarios"), agentic ? AGENTIC_SCENARIO : FIXED_SCENARIO);
+    for (size_t i = 0; i < json_array_size(items) && schema_keep_fault(c, *ok); i++) {
+        const json_t *item = json_array_get(items, i), *rows = json_member(item, "search-space");
+        *ok &= check_item(c, items, i, agentic);
+        for (size_t row = 0; row < json_array_size(rows) && schema_keep_fault(c, *ok); row++)
+            *ok &= check_row(c, entry, item, row, agentic);
+    }
+}
+
+static bool check_entry_fields(const schema_check *c, const char *key, const json_t *entry) {
     int line = yaml_line(c->file, c->file->root, key);
     if (!*key || strchr(key, '*'))
         return refuse_at(c->err, c->file, line, "the key \"%s\" must not be empty or hold a *", key);
@@ -201,8 +204,17 @@ bool check_entry(const schema_check *c, const char *key, const json_t *entry) {
     if (json_array_size(agentic) && (strncmp(runner, "cluster:", 8) != 0 || !runner[8]))
         return refuse_key(c, entry, "runner", "an agentic entry needs a runner cluster:NAME, not \"%s\"",
                           runner);
-    return check_version(c, entry, "router") && check_settings(c, entry) &&
-           check_items(c, entry, fixed, false) && check_items(c, entry, agentic, true);
+    return check_version(c, entry, "router") && check_settings(c, entry);
+}
+
+bool check_entry(const schema_check *c, const char *key, const json_t *entry) {
+    bool ok = check_entry_fields(c, key, entry);
+    /* What a row may hold depends on it. */
+    if (!json_is_boolean(json_member(entry, "multinode")))
+        return ok;
+    check_items(c, entry, false, &ok);
+    check_items(c, entry, true, &ok);
+    return ok;
 }
 
 static bool check_each(const schema_check *c, const char *section, const schema_field *field) {

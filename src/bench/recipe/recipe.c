@@ -105,7 +105,7 @@ static bool read_runners(loader *l) {
     char *beside = path_beside(s->paths[0], "runners.yaml");
     const char *path = s->runners ? s->runners : file_exists(beside) ? beside : NULL;
     bool ok = !path || (yaml_file_read(&l->set->runners, path, l->err) &&
-                        check_runners(&(schema_check){&l->set->runners, l->err}));
+                        check_runners(&(schema_check){&l->set->runners, l->err, l->sources->faults}));
     free(beside);
     return ok;
 }
@@ -127,10 +127,16 @@ static bool read_recipes(loader *l, yaml_file *file, const char *path) {
     const char *key;
     json_t *entry;
     json_object_foreach(file->root, key, entry) {
-        if (!check_key_is_new(l, file, key) || !check_entry(&(schema_check){file, l->err}, key, entry) ||
-            !expand_entry(l, file, key, entry))
+        const schema_check c = {file, l->err, l->sources->faults};
+        int n_before = l->set->n_points;
+        bool ok = check_key_is_new(l, file, key) && check_entry(&c, key, entry) &&
+                  expand_entry(l, file, key, entry);
+        if (ok)
+            json_object_set(l->set->entries, key, entry);
+        else
+            l->set->n_points = n_before;
+        if (!schema_keep_fault(&c, ok))
             return false;
-        json_object_set(l->set->entries, key, entry);
     }
     return true;
 }
@@ -143,7 +149,8 @@ bool recipe_load(recipe_set *set, const recipe_sources *sources, kaon_error *err
     loader l = {set, sources, json_object(), json_object(), .err = err};
     bool ok = read_runners(&l);
     for (int i = 0; ok && i < sources->n_paths; i++)
-        ok = read_recipes(&l, &set->files[set->n_files++], sources->paths[i]);
+        ok = schema_keep_fault(&(schema_check){NULL, err, sources->faults},
+                               read_recipes(&l, &set->files[set->n_files++], sources->paths[i]));
     json_decref(l.name_counts);
     json_decref(l.first_names);
     if (!ok || !check_eval_points(&l))

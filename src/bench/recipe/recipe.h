@@ -82,6 +82,8 @@ typedef struct {
     const char *model, *draft_model, *traces, *eval_data;
     bool trim;          /* keep only the lowest concurrency of each fingerprint */
     bool agentic_evals; /* the standard choice of eval points takes agentic ones too */
+    /* If set, a faulty entry or file is left out, and each message becomes a key of this object. */
+    json_t *faults;
 } recipe_sources;
 
 typedef struct {

@@ -19,6 +19,12 @@ bool text_is(const json_t *mapping, const char *key, const char *text) {
     return strcmp(text_or(mapping, key, ""), text) == 0;
 }
 
+bool schema_keep_fault(const schema_check *c, bool ok) {
+    if (!ok && c->faults)
+        json_object_set_new_nocheck(c->faults, c->err->message, json_null());
+    return ok || c->faults;
+}
+
 static bool refuse_value(const schema_check *c, const json_t *value, int line, const char *name,
                          const char *wanted) {
     char found[96] = "a mapping";
@@ -128,11 +134,25 @@ static void list_fields(buffer *names, const schema_field *table) {
 
 static bool check_required(const schema_check *c, const json_t *mapping, int line, const char *name,
                            const schema_field *table) {
+    bool ok = true;
     each_field(f, table) {
-        if (f->required && !json_object_get(mapping, f->name))
-            return refuse_at(c->err, c->file, line, "%s lacks %s", name, f->name);
+        if (!f->required || json_object_get(mapping, f->name))
+            continue;
+        ok = refuse_at(c->err, c->file, line, "%s lacks %s", name, f->name);
+        if (!schema_keep_fault(c, ok))
+            break;
     }
-    return true;
+    return ok;
+}
+
+static bool refuse_unknown(const schema_check *c, const json_t *mapping, const char *key, const char *name,
+                           const schema_field *table, const schema_field *more) {
+    buffer names = {0};
+    list_fields(&names, table);
+    list_fields(&names, more);
+    (void)refuse_key(c, mapping, key, "unknown field \"%.80s\" in %s, which takes %s", key, name, names.data);
+    buffer_free(&names);
+    return false;
 }
 
 bool schema_check_mapping(const schema_check *c, const json_t *value, int line, const char *name,
@@ -143,21 +163,17 @@ bool schema_check_mapping(const schema_check *c, const json_t *value, int line, 
         return true;
     const char *key;
     json_t *member;
+    bool all_ok = true;
     json_object_foreach((json_t *)value, key, member) {
         const schema_field *field = find_field(table, key);
         field = field ? field : find_field(more, key);
-        if (!field) {
-            buffer names = {0};
-            list_fields(&names, table);
-            list_fields(&names, more);
-            (void)refuse_key(c, value, key, "unknown field \"%.80s\" in %s, which takes %s", key, name,
-                             names.data);
-            buffer_free(&names);
+        bool ok = !field ? refuse_unknown(c, value, key, name, table, more)
+                         : (!field->required && json_is_null(member)) ||
+                               schema_check_value(c, member, yaml_line(c->file, value, key), key, field);
+        if (!schema_keep_fault(c, ok))
             return false;
-        }
-        if ((field->required || !json_is_null(member)) &&
-            !schema_check_value(c, member, yaml_line(c->file, value, key), key, field))
-            return false;
+        all_ok &= ok;
     }
-    return check_required(c, value, line, name, table) && check_required(c, value, line, name, more);
+    return check_required(c, value, line, name, table) && check_required(c, value, line, name, more) &&
+           all_ok;
 }

@@ -26,7 +26,11 @@ typedef struct schema_field {
 typedef struct {
     const yaml_file *file;
     kaon_error *err;
+    json_t *faults; /* if set, checks go on after a fault, and its message becomes a key of this object */
 } schema_check;
+
+/* Keeps the error of a check that was not `ok`, if faults are kept. Returns whether to go on. */
+bool schema_keep_fault(const schema_check *c, bool ok);
 
 /* `name` is what errors call the value. */
 bool schema_check_value(const schema_check *c, const json_t *value, int line, const char *name,
