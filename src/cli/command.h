@@ -18,7 +18,7 @@ extern const command serve_command, run_command, download_command, bench_load_co
 extern const command bench_agentx_command, bench_sweep_command;
 extern const command eval_gsm8k_command;
 extern const command plan_command, bench_step_command, bench_acceptance_command;
-extern const command recipe_expand_command, report_command;
+extern const command recipe_expand_command, recipe_check_command, report_command;
 
 /* Fills a kaon_options. */
 extern const option_table engine_options;

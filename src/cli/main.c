@@ -10,9 +10,10 @@
 enum { EXIT_USAGE = 2 };
 
 static const command *const commands[] = {
-    &serve_command,         &run_command,        &download_command,         &plan_command,
-    &bench_step_command,    &bench_load_command, &bench_acceptance_command, &bench_agentx_command,
-    &recipe_expand_command, &report_command,     &eval_gsm8k_command,       &bench_sweep_command,
+    &serve_command,         &run_command,          &download_command,         &plan_command,
+    &bench_step_command,    &bench_load_command,   &bench_acceptance_command, &bench_agentx_command,
+    &recipe_expand_command, &recipe_check_command, &report_command,           &eval_gsm8k_command,
+    &bench_sweep_command,
 };
 
 /* How many arguments the name takes up, or 0 if they do not spell it. */
