@@ -58,3 +58,11 @@ def sweep(build_dir, shared, tmp_path):
     runner = Sweep(build_dir, tmp_path, shared / "models/golden/qwen3.5-tiny")
     yield runner
     runner.close()
+
+
+@pytest.fixture
+def checker(build_dir, tmp_path):
+    """Runs `kaon recipe check` in an empty folder, with an empty model cache."""
+    from checking import Checker
+
+    return Checker(build_dir, tmp_path)

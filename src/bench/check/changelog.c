@@ -190,10 +190,12 @@ static void review_entries(review *r, const changelog_change *change, bool has_b
         n_well_formed += well_formed;
         if (i >= first_new || !has_base)
             review_link(r, entry, i >= first_new ? r->request->pull_request : 0);
-        if (i >= first_new && well_formed)
+        if (i >= first_new && well_formed) {
             json_array_append(r->new_entries, entry);
-        else if (i >= first_new)
+        } else if (i >= first_new) {
             note(r->findings, TOPIC_CHANGELOG_RULES, SKIPPED, "the keys of entries that break the schema");
+            note(r->findings, REVIEW_PROSE, SKIPPED, "the entries that break the schema");
+        }
     }
     for (size_t i = 0; i < json_array_size(change->corrected); i++) {
         const json_t *entry =

@@ -93,7 +93,7 @@ static precision read_precision(review *r, const char *model, const char *revisi
 
 /* A setting of the draft's format, against the bits that it would have without the setting. */
 static bool review_setting(review *r, const recipe_point *p, const char *flag, const char *name,
-                           const char *value, int shipped_bits) {
+                           const char *value, precision shipped) {
     bool quantizes = strstr(name, "quant") != NULL;
     if ((!quantizes && !strstr(name, "dtype")) || strcasecmp(value, "auto") == 0 ||
         strcasecmp(value, "none") == 0 || strcasecmp(value, "unquant") == 0)
@@ -101,30 +101,33 @@ static bool review_setting(review *r, const recipe_point *p, const char *flag, c
     bool of_cache = strstr(name, "cache") != NULL;
     const char *model_cache = recipe_flag(p, "--kv-cache-dtype");
     int model_cache_bits = model_cache ? bits_in_name(model_cache) : 0, bits = bits_in_name(value);
-    int wanted = !of_cache ? shipped_bits : model_cache_bits ? model_cache_bits : FULL_BITS;
-    if (!bits)
-        note_point(r->findings, REVIEW_DRAFT_PRECISION, SKIPPED, "%s %s: its width is not known", name,
-                   value);
+    int wanted = of_cache ? model_cache_bits : shipped.bits;
+    wanted = wanted ? min_int(wanted, FULL_BITS) : FULL_BITS;
+    bool unsure = !bits || (!of_cache && !shipped.from_config && bits >= wanted && bits < FULL_BITS);
+    if (unsure)
+        note_point(r->findings, REVIEW_DRAFT_PRECISION, SKIPPED, "%s %s: %s", name, value,
+                   bits ? "no config.json on disk or in the cache says how the draft ships"
+                        : "its width is not known");
     else if (bits < wanted)
         note_fault(r->findings, REVIEW_DRAFT_PRECISION, p, recipe_setting_line(p, "server", flag),
                    "%s %s lowers the precision of the draft%s from %d bits to %d", name, value,
                    of_cache ? "'s cache" : "", wanted, bits);
-    return bits >= wanted;
+    return !unsure && bits >= wanted;
 }
 
-static bool review_flag(review *r, const recipe_point *p, const char *flag, int shipped_bits) {
+static bool review_flag(review *r, const recipe_point *p, const char *flag, precision shipped) {
     json_t *config = point_flag_json(p, flag), *value;
     bool ok = true;
     if (strcmp(flag, SPECULATIVE_CONFIG) == 0) {
         const char *key;
         json_object_foreach(config, key, value) {
             if (json_is_string(value))
-                ok &= review_setting(r, p, flag, key, json_string_value(value), shipped_bits);
+                ok &= review_setting(r, p, flag, key, json_string_value(value), shipped);
         }
     } else if (strstr(flag, "draft") || strstr(flag, "speculative") || strstr(flag, "mtp")) {
-        ok = review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped_bits);
+        ok = review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped);
     } else if (strcmp(flag, "--quantization") == 0 || strcmp(flag, "--online-quant-config") == 0) {
-        ok = spares_head(config) || review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped_bits);
+        ok = spares_head(config) || review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped);
     }
     json_decref(config);
     return ok;
@@ -190,8 +193,7 @@ void review_draft_precision(review *r, const recipe_point *p) {
     bool lowers_nothing = true;
     json_t *flags = (json_t *)s->flags;
     for (void *at = json_object_iter(flags); at; at = json_object_iter_next(flags, at))
-        lowers_nothing &= review_flag(r, p, json_object_iter_key(at),
-                                      draft.bits ? min_int(draft.bits, FULL_BITS) : FULL_BITS);
+        lowers_nothing &= review_flag(r, p, json_object_iter_key(at), draft);
     if (lowers_nothing)
         note_point(r->findings, REVIEW_DRAFT_PRECISION, PASSED, "no flag lowers the draft's precision");
     if (ok)

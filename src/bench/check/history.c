@@ -131,7 +131,8 @@ static void review_spacing(review *r, text_line l, int n_empty) {
     bool in_new_entry = false;
     for (; exists(l); l = next_line(l)) {
         if (begins(l, ENTRY_START) && n_empty != 1)
-            fail_line(r, l.number, "exactly one empty line must precede a new entry, not %d", n_empty);
+            fail_line(r, l.number, "exactly one empty line, without spaces, must precede a new entry, not %d",
+                      n_empty);
         in_new_entry |= begins(l, ENTRY_START);
         if (!in_new_entry && l.len)
             fail_line(r, l.number, "only an empty line and a new entry may follow the history");
