@@ -4,6 +4,7 @@ import json
 
 import pytest
 import result_files
+import sweeping
 from checking import FIVE, log_entry, plain, served, speculating
 
 FORCED = speculating({"acceptance": "forced"})
@@ -128,3 +129,18 @@ def test_the_changelog_decides_what_must_have_run(checker, swept):
     assert judged("append-only").says("results", "skipped", "--base-config")
     report = judged("append-only", "--base-config", checker.write("base.yaml", {"key": plain(*FIVE[:-1])}))
     assert report.outcomes["results"] == "passed" and report.says("coverage", "skipped", "older points")
+
+
+def test_what_a_real_sweep_writes_is_matched_to_its_recipe(checker, sweep):
+    checker.write("golden.yaml", "tiny: {thinking_on: {2: 1.75}}\n")
+    gate = {"at": "highest", "data": str(sweep.model / "sums.jsonl"), "shots": 0, "limit": 1, "threshold": 0}
+    gate["chat-template-kwargs"] = {"enable_thinking": False}
+    kaon = {"speculation": {"k": 2, "golden": "golden.yaml", "acceptance": "forced"}, "eval": gate}
+    recipe = sweeping.entry(sweeping.fixed(sweeping.row(2, spec_decoding="mtp"), isl=96), kaon)
+    sweep.write(key=recipe).run()
+    report = checker.check(recipe, "--results", sweep.out)
+    assert "has 1 point" in report.only_error("coverage")
+    for item in ("results", "chat-template", "golden-acceptance"):
+        assert report.outcomes[item] == "passed", report.text
+    checker.write("golden.yaml", "tiny: {thinking_on: {2: 1.8}}\n")
+    assert "another fingerprint" in checker.check(recipe, "--results", sweep.out).errors("results")[0]
