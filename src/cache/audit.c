@@ -64,6 +64,10 @@ static const char *find_fault(const cache *c, const tally *counted, tier t) {
         return "is wrongly listed for eviction";
     if ((r->is_arriving || (e->is_forgotten && r->is_present)) && !r->n_holds)
         return "should have gone with its last hold";
+    const cache_entry *next =
+        r->is_candidate && !e->is_checkpoint ? TAILQ_NEXT(e, in[t].candidate_link) : NULL;
+    if (next && next->last_used < e->last_used)
+        return "would be evicted before an older one";
     if (!e->is_forgotten && (entry_find(c, &e->key) != e || (e->parent && e->parent->is_forgotten)))
         return "cannot be found";
     if (t == TIER_DEVICE && r->is_present && !e->is_checkpoint && c->entry_of_page[r->place] != e)

@@ -14,6 +14,10 @@ cache *cache_new(const step_limits *limits, page_mover *on_move, void *user) {
         c->n_buckets *= 2;
     c->buckets = xcalloc(c->n_buckets, sizeof *c->buckets);
     TAILQ_INIT(&c->entries);
+    for (int t = 0; t < N_TIERS; t++) {
+        TAILQ_INIT(&c->tiers[t].spare_pages);
+        TAILQ_INIT(&c->tiers[t].spare_checkpoints);
+    }
     c->entry_of_page = (cache_entry **)xcalloc((size_t)limits->n_pages, sizeof(cache_entry *));
     c->moved_to = xcalloc((size_t)limits->slot_pages, sizeof *c->moved_to);
     for (int i = 0; i < N_DIRECTIONS; i++)

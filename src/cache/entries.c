@@ -18,11 +18,7 @@ cache_entry *entry_find(const cache *c, const prefix_key *key) {
 cache_entry *entry_new(cache *c, const prefix_key *key, cache_entry *parent, int32_t length,
                        bool is_checkpoint) {
     cache_entry *e = xmalloc(sizeof *e);
-    *e = (cache_entry){.key = *key,
-                       .parent = parent,
-                       .length = length,
-                       .is_checkpoint = is_checkpoint,
-                       .last_used = c->clock};
+    *e = (cache_entry){.key = *key, .parent = parent, .length = length, .is_checkpoint = is_checkpoint};
     if (is_checkpoint) {
         parent->tails |= (uint64_t)1 << (length % PAGE_TOKENS);
         if (c->limits.n_host_pages)
@@ -40,13 +36,39 @@ static void free_entry(cache *c, cache_entry *e) {
     free(e);
 }
 
+static struct entry_queue *candidates_like(cache *c, const cache_entry *e, tier t) {
+    return e->is_checkpoint ? &c->tiers[t].spare_checkpoints : &c->tiers[t].spare_pages;
+}
+
+/* Nearly every page is either just released, or as old as the child that was just evicted. */
+static void list_candidate(cache *c, cache_entry *e, tier t) {
+    struct entry_queue *queue = candidates_like(c, e, t);
+    cache_entry *older = TAILQ_LAST(queue, entry_queue);
+    if (!older || e->is_checkpoint || e->last_used <= TAILQ_FIRST(queue)->last_used) {
+        TAILQ_INSERT_HEAD(queue, e, in[t].candidate_link);
+        return;
+    }
+    while (older->last_used > e->last_used)
+        older = TAILQ_PREV(older, entry_queue, in[t].candidate_link);
+    TAILQ_INSERT_AFTER(queue, older, e, in[t].candidate_link);
+}
+
+static void mark_used(cache *c, cache_entry *e) {
+    e->last_used = c->clock;
+    for (tier t = 0; t < N_TIERS; t++)
+        if (e->in[t].is_candidate) {
+            TAILQ_REMOVE(candidates_like(c, e, t), e, in[t].candidate_link);
+            list_candidate(c, e, t);
+        }
+}
+
 static void update_candidate(cache *c, cache_entry *e, tier t) {
     residence *r = &e->in[t];
     bool is_candidate = r->is_present && !r->n_holds && !r->n_pages_after && !r->n_checkpoints_after;
     if (is_candidate && !r->is_candidate)
-        LIST_INSERT_HEAD(&c->tiers[t].candidates, e, in[t].candidate_link);
+        list_candidate(c, e, t);
     if (!is_candidate && r->is_candidate)
-        LIST_REMOVE(e, in[t].candidate_link);
+        TAILQ_REMOVE(candidates_like(c, e, t), e, in[t].candidate_link);
     r->is_candidate = is_candidate;
 }
 
@@ -66,6 +88,7 @@ static void set_present(cache *c, cache_entry *e, tier t, bool is_present) {
 
 void entry_place(cache *c, cache_entry *e, tier t, int32_t place) {
     assert(!e->in[t].is_present && (!e->parent || e->parent->in[t].is_present));
+    mark_used(c, e);
     e->in[t] = (residence){.place = place};
     set_present(c, e, t, true);
     if (e->is_checkpoint)
@@ -106,7 +129,7 @@ void entry_hold(cache *c, cache_entry *e, tier t) {
 void entry_release(cache *c, cache_entry *e, tier t) {
     for (cache_entry *parent; e && --e->in[t].n_holds == 0; e = parent) {
         parent = e->parent;
-        e->last_used = c->clock;
+        mark_used(c, e);
         count_held(c, e, t, -1);
         if (e->is_forgotten)
             entry_evict(c, e, t);

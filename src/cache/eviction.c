@@ -31,8 +31,6 @@ static bool ends_its_branch(const cache_entry *checkpoint, tier t) {
 
 static double worth(const cache *c, const cache_entry *e, tier t) {
     double age = (double)(c->clock - e->last_used) + 1;
-    if (!e->is_checkpoint)
-        return -age;
     double saved_pages = (double)e->in[t].saved_tokens / PAGE_TOKENS;
     double own_pages = c->limits.slot_pages + (ends_its_branch(e, t) ? saved_pages : 0);
     /* No checkpoint saves more for its bytes than the pages that it needs. */
@@ -42,15 +40,13 @@ static double worth(const cache *c, const cache_entry *e, tier t) {
 }
 
 static bool helps(const cache *c, const cache_entry *e, tier t, need wanted) {
-    if (wanted == FOR_SLOT)
-        return e->is_checkpoint;
-    return !e->is_checkpoint || !has_reserved_slots(c, t) || ends_its_branch(e, t);
+    return wanted == FOR_SLOT || !has_reserved_slots(c, t) || ends_its_branch(e, t);
 }
 
 static cache_entry *least_worth(const cache *c, tier t, need wanted) {
     cache_entry *least = NULL, *e;
     double lowest = 0;
-    LIST_FOREACH (e, &c->tiers[t].candidates, in[t].candidate_link) {
+    TAILQ_FOREACH (e, &c->tiers[t].spare_checkpoints, in[t].candidate_link) {
         double value = worth(c, e, t);
         if ((!least || value < lowest) && helps(c, e, t, wanted)) {
             least = e;
@@ -61,10 +57,10 @@ static cache_entry *least_worth(const cache *c, tier t, need wanted) {
 }
 
 /* A checkpoint saves more once those before it have gone. That is looked up only when it is next in line. */
-static cache_entry *choose_victim(const cache *c, tier t, need wanted) {
+static cache_entry *choose_checkpoint(const cache *c, tier t, need wanted) {
     for (;;) {
         cache_entry *e = least_worth(c, t, wanted);
-        int32_t saved_tokens = e && e->is_checkpoint ? count_saved_tokens(e, t) : 0;
+        int32_t saved_tokens = e ? count_saved_tokens(e, t) : 0;
         if (!e || saved_tokens <= e->in[t].saved_tokens)
             return e;
         e->in[t].saved_tokens = saved_tokens;
@@ -85,20 +81,24 @@ int64_t available_pages(const cache *c, tier t) {
 }
 
 void free_up_pages(cache *c, tier t, int32_t n_pages) {
-    for (cache_entry *next = NULL; pool_free_pages(c->tiers[t].pool) < n_pages;) {
-        cache_entry *e = next ? next : choose_victim(c, t, FOR_PAGES);
+    while (pool_free_pages(c->tiers[t].pool) < n_pages) {
+        cache_entry *page = TAILQ_FIRST(&c->tiers[t].spare_pages);
+        cache_entry *e = page ? page : choose_checkpoint(c, t, FOR_PAGES);
         assert(e);
-        /* The page before it is worth no more, so it follows without another search. */
-        cache_entry *parent = e->parent;
-        bool follows = parent && (has_state(c) || parent->last_used <= e->last_used);
         evict(c, e, t);
-        next = follows && parent->in[t].is_candidate ? parent : NULL;
     }
 }
 
 bool evict_checkpoint(cache *c) {
-    cache_entry *e = choose_victim(c, TIER_DEVICE, FOR_SLOT);
+    cache_entry *e = choose_checkpoint(c, TIER_DEVICE, FOR_SLOT);
     if (e)
         evict(c, e, TIER_DEVICE);
     return e != NULL;
+}
+
+void evict_all_unheld(cache *c) {
+    const tier_books *books = &c->tiers[TIER_DEVICE];
+    for (cache_entry *e;
+         (e = TAILQ_FIRST(&books->spare_pages)) || (e = TAILQ_FIRST(&books->spare_checkpoints));)
+        entry_evict(c, e, TIER_DEVICE);
 }

@@ -187,8 +187,7 @@ void cache_forget_unproven(cache *c, prefix p) {
 
 void cache_reset(cache *c, bool keep_host_tier) {
     if (keep_host_tier) {
-        for (cache_entry *e; (e = LIST_FIRST(&c->tiers[TIER_DEVICE].candidates));)
-            entry_evict(c, e, TIER_DEVICE);
+        evict_all_unheld(c);
         return;
     }
     cache_entry *e;

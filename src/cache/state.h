@@ -15,7 +15,7 @@ typedef struct {
     int32_t n_holds;   /* a child that is held counts as one */
     int32_t n_pages_after, n_checkpoints_after; /* among its children */
     int32_t n_records, saved_tokens;            /* of a checkpoint */
-    LIST_ENTRY(cache_entry) candidate_link;
+    TAILQ_ENTRY(cache_entry) candidate_link;
 } residence;
 
 struct cache_entry {
@@ -37,10 +37,12 @@ struct cache_entry {
     int32_t *host_pages; /* [slot_pages] */
 };
 
+TAILQ_HEAD(entry_queue, cache_entry);
+
 typedef struct {
     page_pool *pool;
     int32_t n_held_pages, n_held_checkpoints;
-    LIST_HEAD(, cache_entry) candidates;
+    struct entry_queue spare_pages, spare_checkpoints; /* the candidates; the pages by rising last_used */
 } tier_books;
 
 typedef struct transfer {
@@ -56,7 +58,6 @@ typedef struct {
 } transfer_queue;
 
 LIST_HEAD(bucket, cache_entry);
-TAILQ_HEAD(entry_queue, cache_entry);
 
 struct cache {
     step_limits limits;
@@ -112,6 +113,8 @@ int64_t available_pages(const cache *c, tier t);
 void free_up_pages(cache *c, tier t, int32_t n_pages);
 /* Evicts the least useful checkpoint from the device. False if all are held. */
 bool evict_checkpoint(cache *c);
+/* Leaves the device only what is held. */
+void evict_all_unheld(cache *c);
 
 /* cache.c */
 
