@@ -174,8 +174,10 @@ static bool try_to_load(scheduler *s, sequence *seq, const cache_hit *hit, int32
     cache_hold(s->cache, hit->resident);
     bool started = cache_fits(s->cache, 1, hit->n_absent_pages + n_pages) && cache_load(s->cache, hit);
     cache_release(s->cache, hit->resident);
-    if (started)
-        seq->n_loaded = hit->length - hit->device_length;
+    if (started) {
+        seq->loaded_from = hit->device_length;
+        seq->loaded_to = hit->length;
+    }
     return started;
 }
 

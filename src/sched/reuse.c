@@ -19,7 +19,7 @@ void reuse_count(scheduler *s, sequence *seq, const cache_hit *hit) {
     if (seq->admission || !s->limits.prefix_caching)
         return;
     cache_counts *counts = cache_get_counts(s->cache);
-    int32_t n_loaded = min_int(seq->n_loaded, hit->length);
+    int32_t n_loaded = max_int(min_int(seq->loaded_to, hit->length) - seq->loaded_from, 0);
     seq->n_cached = hit->length;
     counts->requests++;
     counts->prompt_tokens += (uint64_t)seq->n_prompt;

@@ -67,7 +67,7 @@ typedef struct sequence {
     int32_t n_wishes, last_checkpoint;
     leader_mark leader;
     load_mark load;
-    int32_t n_loaded; /* tokens of its hit that came from the host tier */
+    int32_t loaded_from, loaded_to; /* the tokens that it asked of the host tier */
 } sequence;
 
 /* The most tokens, prompt and output together, that the context and the pool allow one sequence. */
