@@ -16,11 +16,15 @@ void sequence_find_turns(sequence *seq, int32_t user_token, int32_t assistant_to
         seq->first_user_at = seq->tokens[i] == user_token ? i : 0;
 }
 
-/* Without a header, the next prompt may share only the whole pages. */
+/* The furthest that a prompt with the same whole pages can resume from. No checkpoint lies in the first page.
+ */
+static int32_t last_page_end(const sequence *seq) {
+    int32_t end = (seq->n_prompt - 1) / PAGE_TOKENS * PAGE_TOKENS;
+    return end > PAGE_TOKENS ? end - seq->chain.lookahead : end;
+}
+
 static int32_t prompt_end(const sequence *seq) {
-    if (seq->header_at)
-        return seq->header_at;
-    return (seq->n_prompt - 1) / PAGE_TOKENS * PAGE_TOKENS - seq->chain.lookahead;
+    return seq->header_at ? seq->header_at : last_page_end(seq);
 }
 
 /* Keeps the wishes in order. False if there are too many. */
@@ -53,10 +57,9 @@ static void wish_for(sequence *seq, int32_t position, int32_t min_gap, float lik
 void checkpoints_wish(sequence *seq, const cache_hit *hit) {
     seq->n_wishes = 0;
     seq->last_checkpoint = hit->length;
-    /* One token short of a first page, the state is as good a page on. */
-    int32_t end = prompt_end(seq) == PAGE_TOKENS - 1 && !seq->header_at ? PAGE_TOKENS : prompt_end(seq);
     wish_for(seq, seq->first_user_at, MIN_CHECKPOINT_GAP, SURE);
-    wish_for(seq, end, MIN_CHECKPOINT_GAP, SURE);
+    wish_for(seq, prompt_end(seq), MIN_CHECKPOINT_GAP, SURE);
+    wish_for(seq, last_page_end(seq), 2 * PAGE_TOKENS, SURE);
     wish_for(seq, hit->kv_length, 2 * PAGE_TOKENS, UNSURE);
     if (seq->header_at - MARGIN_TOKENS >= max_int(hit->length + 1, MIN_MARGIN_GAP))
         wish_for(seq, seq->header_at - MARGIN_TOKENS, MIN_CHECKPOINT_GAP, SURE);
