@@ -263,6 +263,21 @@ static int64_t default_pages(const deployment *p, int64_t room) {
     return min_i64(room, max_i64(min_i64(wanted, room / 2), longest));
 }
 
+/* How many of the wanted slots fit in `room` pages, with more for checkpoints; 0 if too few do. */
+static int32_t count_slots(const deployment *p, int32_t wanted, int64_t room) {
+    const step_limits *l = &p->limits;
+    int64_t n_fitting = room / l->slot_pages;
+    if (n_fitting < wanted) {
+        /* A launch is not refused for the one page that the prefix cache adds to each slot. */
+        bool states_fit = (int64_t)wanted * (l->slot_pages - l->prefix_caching) <= room;
+        return states_fit ? (int32_t)n_fitting : 0;
+    }
+    /* Checkpoints come to commit their memory, and a CPU's machine has other work. */
+    int64_t n_spare = (n_fitting - wanted) / (p->kind == DEVICE_CPU ? 4 : 1);
+    return wanted +
+           (l->prefix_caching ? (int32_t)min_i64((int64_t)CHECKPOINTS_PER_SEAT * wanted, n_spare) : 0);
+}
+
 static bool size_pool(deployment *p, int64_t pool_bytes, kaon_error *err) {
     step_limits *l = &p->limits;
     int64_t page_bytes = p->layout.page_bytes,
@@ -272,18 +287,19 @@ static bool size_pool(deployment *p, int64_t pool_bytes, kaon_error *err) {
         return true;
     }
     int64_t kv_pages = ceil_div_i64(p->kv_cache_tokens, PAGE_TOKENS);
-    l->n_slots = l->slot_pages ? (int32_t)min_i64(l->max_seqs, kv_pages) : 0;
-    int64_t n_pages = kv_pages + (int64_t)l->n_slots * l->slot_pages;
-    if (n_pages > room)
+    int32_t n_seqs = l->slot_pages ? (int32_t)min_i64(l->max_seqs, kv_pages) : 0;
+    l->n_slots = n_seqs ? count_slots(p, n_seqs, room - kv_pages) : 0;
+    if (kv_pages > room || (n_seqs && !l->n_slots))
         return refuse_field(err, "kv_cache_tokens",
                             "too little memory: %" PRId64
                             " tokens need %.2f GiB and the state of %d sequences %.2f GiB, "
                             "but %.2f GiB are left; lower --kv-cache-tokens or --max-num-seqs",
-                            p->kv_cache_tokens, to_gib(kv_pages * page_bytes), l->n_slots,
-                            to_gib((n_pages - kv_pages) * page_bytes), to_gib(room * page_bytes));
-    if (l->prefix_caching && l->slot_pages)
-        l->n_slots +=
-            (int32_t)min_i64((int64_t)CHECKPOINTS_PER_SEAT * l->n_slots, (room - n_pages) / l->slot_pages);
+                            p->kv_cache_tokens, to_gib(kv_pages * page_bytes), n_seqs,
+                            to_gib(page_bytes * n_seqs * l->slot_pages), to_gib(room * page_bytes));
+    if (l->n_slots < n_seqs)
+        log_warning("memory holds the state of %d sequences, and would hold that of %d with "
+                    "--no-enable-prefix-caching",
+                    l->n_slots, n_seqs);
     l->n_pages = (int32_t)(kv_pages + (int64_t)l->n_slots * l->slot_pages);
     return true;
 }

@@ -134,6 +134,19 @@ def test_checkpoints_get_slots_as_far_as_memory_allows(plan):
     assert 128 < n_slots(128) < 512
 
 
+def test_a_launch_that_just_fits_without_the_cache_starts_with_it(plan):
+    """A page is 4 MiB, and the cache adds one to each slot."""
+    seqs = "--max-num-seqs", 128
+    sizes = re.search(
+        r"sequences ([\d.]+) GiB, but ([\d.]+) GiB are left",
+        plan(*seqs, *OFF, "--kv-cache-tokens", 1 << 30, refuses=True),
+    )
+    tokens = int((float(sizes[2]) - float(sizes[1]) - 0.02) * 256) * 64
+    plan(*seqs, *OFF, "--kv-cache-tokens", tokens)
+    assert 120 < int(re.search(r"(\d+) slots", plan(*seqs, "--kv-cache-tokens", tokens))[1]) < 128
+    assert "too little memory" in plan(*seqs, "--kv-cache-tokens", tokens + 1024, refuses=True)
+
+
 def test_a_gpus_pool_outgrows_its_sequences_only_to_cache(plan):
     def pool_gib(*flags):
         return float(
