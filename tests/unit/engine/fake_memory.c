@@ -10,6 +10,7 @@ enum { RUBBISH = 0xa5 };
 
 typedef struct late_transfer {
     int32_t n_pages, *pages, *host_pages;
+    fake_page *at_start; /* [n_pages] what the source held then */
     int n_polls_left;
     STAILQ_ENTRY(late_transfer) link;
 } late_transfer;
@@ -40,6 +41,7 @@ static void drop_oldest(fake_memory *m, transfer_direction direction) {
     STAILQ_REMOVE_HEAD(&m->transfers[direction], link);
     free(x->pages);
     free(x->host_pages);
+    free(x->at_start);
     free(x);
 }
 
@@ -96,12 +98,19 @@ static int draw(fake_memory *m, int n) {
     return (int)(m->random % (uint64_t)n);
 }
 
+static fake_page *page_in(const fake_memory *m, const late_transfer *x, int32_t index, bool in_host) {
+    assert(x->host_pages[index] >= 0 && x->host_pages[index] < m->limits.n_host_pages);
+    return in_host ? &m->host[x->host_pages[index]] : fake_memory_page(m, x->pages[index]);
+}
+
 void fake_memory_start(fake_memory *m, const host_transfer *transfer) {
     size_t bytes = (size_t)transfer->n_pages * sizeof(int32_t);
     late_transfer *x = xmalloc(sizeof *x);
     *x = (late_transfer){transfer->n_pages, xmemdup(transfer->pages, bytes),
-                         xmemdup(transfer->host_pages, bytes),
+                         xmemdup(transfer->host_pages, bytes), rubbish_pages(transfer->n_pages),
                          .n_polls_left = draw(m, m->bus.slowest_polls + 1)};
+    for (int32_t i = 0; i < x->n_pages; i++)
+        x->at_start[i] = *page_in(m, x, i, transfer->direction == FROM_HOST);
     STAILQ_INSERT_TAIL(&m->transfers[transfer->direction], x, link);
 }
 
@@ -111,10 +120,8 @@ transfer_state fake_memory_poll(fake_memory *m, transfer_direction direction) {
         return TRANSFER_RUNNING;
     bool fails = draw(m, 100) < m->bus.failed_percent;
     for (int32_t i = 0; i < x->n_pages; i++) {
-        assert(x->host_pages[i] >= 0 && x->host_pages[i] < m->limits.n_host_pages);
-        fake_page *page = fake_memory_page(m, x->pages[i]), *host_page = &m->host[x->host_pages[i]];
-        fake_page *to = direction == TO_HOST ? host_page : page;
-        *to = direction == TO_HOST ? *page : *host_page;
+        fake_page *to = page_in(m, x, i, direction == TO_HOST);
+        *to = draw(m, 2) ? x->at_start[i] : *page_in(m, x, i, direction == FROM_HOST);
         if (fails)
             memset(to, RUBBISH, sizeof *to);
     }

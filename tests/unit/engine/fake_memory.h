@@ -1,5 +1,5 @@
 /* The fake runner's pool and host tier. Transfers end late and may fail, and until then they do the worst
- * that a real one could. */
+ * that a real one could: a page is read at the very start or the very end, and is rubbish in between. */
 #pragma once
 #include "cache/moves.h"
 #include "ops/plan.h"

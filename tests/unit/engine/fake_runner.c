@@ -221,6 +221,7 @@ static void launch(runner *r, const step_plan *plan) {
 }
 
 static void copy(runner *r, const pool_copy *copies, int32_t n_copies) {
+    fake_memory_disturb(((fake_runner *)r)->memory);
     for (int32_t i = 0; i < n_copies; i++)
         fake_memory_copy(((fake_runner *)r)->memory, &copies[i]);
 }

@@ -1,11 +1,13 @@
 /* The real runner on the CPU with two steps in flight, as on a GPU, under speculation and memory pressure. */
 #include "base/log.h"
 #include "base/numbers.h"
+#include "engine/model_runner.h"
 #include "engine/model_text.h"
 #include "fake_engine.h"
 #include "fake_folder.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -19,6 +21,26 @@ static const char CONFIG[] =
     "{\"model_type\": \"qwen3_5_text\", \"vocab_size\": 3, \"hidden_size\": 32, \"intermediate_size\": 32,"
     "\"num_hidden_layers\": 2, \"full_attention_interval\": 2, \"num_attention_heads\": 1, \"head_dim\": 32,"
     "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 1}";
+
+static const device_ops *sound_ops;
+
+/* Every fourth transfer of each direction fails, and leaves NaNs where it was to write. */
+static bool copy_unreliably(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies) {
+    static _Thread_local int n_calls;
+    if (++n_calls % 4)
+        return sound_ops->copy_beside(d, lane, mark, copies, n_copies);
+    for (const byte_copy *c = copies; c < copies + n_copies; c++)
+        memset(c->to, 0xff, (size_t)c->bytes);
+    return false;
+}
+
+static void spoil_transfers(device *d) {
+    static device_ops spoiled_ops;
+    sound_ops = d->ops;
+    spoiled_ops = *sound_ops;
+    spoiled_ops.copy_beside = copy_unreliably;
+    d->ops = &spoiled_ops;
+}
 
 static kaon_engine *start(kaon_options options, bool runs_ahead) {
     options.load_format = "dummy";
@@ -36,6 +58,8 @@ static kaon_engine *start(kaon_options options, bool runs_ahead) {
     json_decref(config);
     fake_folder_remove(folder);
     r->runs_ahead = runs_ahead;
+    if (r->limits.n_host_pages)
+        spoil_transfers(((model_runner *)r)->device);
     return engine_start(r, &text, &options);
 }
 
@@ -127,8 +151,51 @@ static void every_request_equals_its_plain_solo_run(void **state) {
     kaon_close(plain);
 }
 
+static cache_counts settled_counts(kaon_engine *e) {
+    engine_stats stats;
+    for (engine_get_stats(e, &stats); stats.cache.n_transfers > 0; engine_get_stats(e, &stats))
+        sched_yield();
+    return stats.cache;
+}
+
+/* The request with a prompt of 70 tokens, which leaves one checkpoint, and a reply too short for another. */
+enum { SHORT_REPLY = 3 };
+
+static void a_failed_transfer_becomes_a_recompute(void **state) {
+    (void)state;
+    kaon_engine *plain = start((kaon_options){0}, false);
+    kaon_engine *e = start((kaon_options){.method = "mtp",
+                                          .num_speculative_tokens = 2,
+                                          .enable_prefix_caching = true,
+                                          .state_checkpoint_interval_tokens = -1,
+                                          .kv_offloading_size = 0.01},
+                           true);
+    int n_restored = 0, n_failed_loads = 0;
+    for (int round = 0; round < 16; round++) {
+        cache_counts before = settled_counts(e);
+        answer a;
+        submit(&a, e, SHORT_REPLY, INT32_MAX);
+        assert_equals_solo_run(&a, plain, SHORT_REPLY);
+        cache_counts after = settled_counts(e);
+        bool was_saved = before.n_checkpoints[TIER_HOST] > 0;
+        bool restored = after.hit_tokens[TIER_HOST] > before.hit_tokens[TIER_HOST];
+        bool failed = after.transfers_failed > before.transfers_failed;
+        assert_true(was_saved ? restored || failed : !restored);
+        n_restored += restored;
+        n_failed_loads += was_saved && !restored;
+        engine_reset_cache(e, round % 5 < 3);
+    }
+    int n_failed_saves = (int)settled_counts(e).transfers_failed - n_failed_loads;
+    assert_true(n_restored > 0 && n_failed_loads > 0 && n_failed_saves > 0);
+    kaon_close(e);
+    kaon_close(plain);
+}
+
 int main(void) {
     log_set_level(LOG_WARNING);
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_request_equals_its_plain_solo_run)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_request_equals_its_plain_solo_run),
+        cmocka_unit_test(a_failed_transfer_becomes_a_recompute),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -19,7 +19,7 @@ typedef struct {
     int32_t last_output; /* what every row gives */
 } bench;
 
-static bench open_bench(int32_t n_pages, int32_t n_host_pages) {
+static bench open_bench_with(int32_t slot_pages, int32_t n_pages, int32_t n_host_pages) {
     bench b = {.limits = {.vocab_size = VOCAB,
                           .max_model_len = LONGEST,
                           .max_seqs = MAX_SEQS,
@@ -27,7 +27,7 @@ static bench open_bench(int32_t n_pages, int32_t n_host_pages) {
                           .max_outputs = MAX_SEQS,
                           .max_words = 1 << 20,
                           .n_pages = n_pages,
-                          .slot_pages = SLOT_PAGES,
+                          .slot_pages = slot_pages,
                           .max_records = 12,
                           .prefix_caching = true,
                           .checkpoint_interval = 8192,
@@ -35,6 +35,10 @@ static bench open_bench(int32_t n_pages, int32_t n_host_pages) {
     b.sched = sched_new(&b.limits, 0);
     b.cache = sched_cache(b.sched);
     return b;
+}
+
+static bench open_bench(int32_t n_pages, int32_t n_host_pages) {
+    return open_bench_with(SLOT_PAGES, n_pages, n_host_pages);
 }
 
 /* Turns of these lengths, each with the text of that number; then a reply's header. A length of 0 ends them.
@@ -123,6 +127,18 @@ static void a_chat_resumes_where_prompts_part(void **state) {
     close_bench(&b);
 }
 
+/* As when a client has written the start of the reply, or a plain text has a header in it. */
+static void a_prompt_that_goes_on_long_after_its_header_is_repeated_cheaply(void **state) {
+    (void)state;
+    bench b = open_bench(5000, 0);
+    for (int i = 0; i < 2; i++) {
+        sequence *seq = add(&b, {100, 1}, {5000, 2});
+        seq->header_at = 100;
+        assert_int_equal(finish(&b, seq), i ? 5100 / PAGE_TOKENS * PAGE_TOKENS : 0);
+    }
+    close_bench(&b);
+}
+
 static void requests_that_come_together_run_their_common_start_once(void **state) {
     (void)state;
     bench b = open_bench(5000, 0);
@@ -196,6 +212,43 @@ static void what_is_no_longer_used_goes_in_the_end(void **state) {
     close_bench(&b);
 }
 
+/* Each prompt fills ten pages, and the tier has room for three of them. */
+static void assert_oldest_pages_go_first(bench *b, tier t) {
+    static const struct {
+        int32_t text, n_cached;
+    } asked[] = {{1, 0}, {2, 0}, {3, 0}, {1, 640}, {2, 640}, {1, 640}, {4, 0}, {2, 640}, {5, 0}, {4, 640}};
+    for (int i = 0; i < COUNT_OF(asked); i++) {
+        assert_int_equal(ask(b, {640, asked[i].text}), asked[i].n_cached);
+        step(b);
+        step(b);
+    }
+    if (t == TIER_HOST)
+        cache_reset(b->cache, true);
+    assert_int_equal(ask(b, {640, 2}), 640);
+    assert_int_equal(ask(b, {640, 1}), 0);
+    close_bench(b);
+}
+
+static void without_state_the_least_recently_used_pages_go_first(void **state) {
+    (void)state;
+    bench alone = open_bench_with(0, 31, 0), with_host_tier = open_bench_with(0, 100, 30);
+    assert_oldest_pages_go_first(&alone, TIER_DEVICE);
+    assert_oldest_pages_go_first(&with_host_tier, TIER_HOST);
+}
+
+static void a_start_that_was_used_later_outlasts_its_end(void **state) {
+    (void)state;
+    bench b = open_bench_with(0, 41, 0);
+    ask(&b, {640, 1}, {640, 2});
+    ask(&b, {640, 3});
+    assert_int_equal(ask(&b, {640, 1}), 640);
+    ask(&b, {640, 4});
+    ask(&b, {1280, 5});
+    assert_int_equal(ask(&b, {640, 1}), 640);
+    assert_int_equal(ask(&b, {640, 4}), 640);
+    close_bench(&b);
+}
+
 static void a_load_blocks_nobody_and_a_stalled_one_is_recomputed(void **state) {
     (void)state;
     bench b = open_bench(2000, 2000);
@@ -217,6 +270,90 @@ static void a_load_blocks_nobody_and_a_stalled_one_is_recomputed(void **state) {
     step(&b);
     cache_abandon_transfers(b.cache, FROM_HOST);
     assert_int_equal(finish(&b, loading), 0);
+    close_bench(&b);
+}
+
+/* The prompt's ten pages are alone in their run, which is then the first to be vacated for a slot. */
+static void assert_pages_stay_under(transfer_direction direction) {
+    enum { N_PAGES = 4 * SLOT_PAGES };
+    bench b = open_bench(N_PAGES, 2000);
+    b.holds_transfers[direction] = true;
+    ask(&b, {640, 1});
+    if (direction == FROM_HOST) {
+        step(&b);
+        cache_reset(b.cache, true);
+        sequence *seq = add(&b, {640, 1});
+        step(&b);
+        drop(&b, seq);
+    }
+    int32_t pages[N_PAGES], n_free = N_PAGES - SLOT_PAGES - 10, n_copies;
+    cache_take_pages(b.cache, pages, n_free);
+    for (int32_t i = 0; i < n_free; i++)
+        if (pages[i] % SLOT_PAGES >= (pages[i] / SLOT_PAGES == pages[0] / SLOT_PAGES ? 0 : 20))
+            cache_give_page(b.cache, pages[i]);
+    int32_t slot = cache_take_slot(b.cache);
+    assert_true(slot >= 0 && slot / SLOT_PAGES != pages[0] / SLOT_PAGES);
+    cache_take_copies(b.cache, &n_copies);
+    assert_int_equal(n_copies, 20);
+    sched_free(b.sched);
+}
+
+static void pages_do_not_move_under_a_transfer(void **state) {
+    (void)state;
+    assert_pages_stay_under(TO_HOST);
+    assert_pages_stay_under(FROM_HOST);
+}
+
+/* The second request parts from the first before its checkpoint, so it runs pages that are on their way. */
+static void a_page_that_is_still_arriving_is_not_shared(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 2000);
+    ask(&b, {10, 1}, {900, 2});
+    step(&b);
+    cache_reset(b.cache, true);
+    b.holds_transfers[FROM_HOST] = true;
+    sequence *loading = add(&b, {10, 1}, {900, 2}), *running = add(&b, {10, 1}, {500, 2});
+    step(&b);
+    assert_true(running->decoding && running->n_filed == 0);
+    b.holds_transfers[FROM_HOST] = false;
+    step(&b);
+    assert_int_equal(running->n_filed, 513 / PAGE_TOKENS);
+    assert_int_equal(finish(&b, loading), 910);
+    drop(&b, running);
+    close_bench(&b);
+}
+
+static void others_do_not_take_the_room_that_a_load_will_need(void **state) {
+    (void)state;
+    bench b = open_bench(400, 2000);
+    ask(&b, {10, 1}, {900, 2});
+    step(&b);
+    cache_reset(b.cache, true);
+    b.holds_transfers[FROM_HOST] = true;
+    sequence *loading = add(&b, {10, 1}, {900, 2}, {12000, 3}), *later = add(&b, {12000, 4});
+    step(&b);
+    assert_int_equal(later->state, SEQ_WAITING);
+    b.holds_transfers[FROM_HOST] = false;
+    assert_int_equal(finish(&b, loading), 910);
+    finish(&b, later);
+    close_bench(&b);
+}
+
+static void a_failed_load_counts_nothing_for_the_host_tier(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 2000);
+    ask(&b, {1000, 1}, {5000, 2});
+    step(&b);
+    cache_reset(b.cache, true);
+    assert_int_equal(ask(&b, {1000, 1}, {50, 3}), 1000);
+    cache_counts before = *cache_get_counts(b.cache);
+    sequence *loading = add(&b, {1000, 1}, {5000, 2});
+    step(&b);
+    cache_end_transfer(b.cache, FROM_HOST, false);
+    assert_int_equal(finish(&b, loading), 1000);
+    const cache_counts *after = cache_get_counts(b.cache);
+    assert_int_equal(after->hit_tokens[TIER_HOST], before.hit_tokens[TIER_HOST]);
+    assert_int_equal(after->hit_tokens[TIER_DEVICE], before.hit_tokens[TIER_DEVICE] + 1000);
     close_bench(&b);
 }
 
@@ -255,13 +392,20 @@ static void a_failed_request_leaves_only_what_others_have_proved(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_chat_resumes_where_prompts_part),
+        cmocka_unit_test(a_prompt_that_goes_on_long_after_its_header_is_repeated_cheaply),
         cmocka_unit_test(requests_that_come_together_run_their_common_start_once),
         cmocka_unit_test(a_short_request_does_not_wait_for_a_queued_leader),
         cmocka_unit_test(a_cancelled_prefill_goes_on_where_it_stopped),
         cmocka_unit_test(a_stream_of_other_prompts_does_not_flush_a_shared_state),
         cmocka_unit_test(a_busy_chats_old_checkpoints_go_before_an_idle_chat),
         cmocka_unit_test(what_is_no_longer_used_goes_in_the_end),
+        cmocka_unit_test(without_state_the_least_recently_used_pages_go_first),
+        cmocka_unit_test(a_start_that_was_used_later_outlasts_its_end),
         cmocka_unit_test(a_load_blocks_nobody_and_a_stalled_one_is_recomputed),
+        cmocka_unit_test(pages_do_not_move_under_a_transfer),
+        cmocka_unit_test(a_page_that_is_still_arriving_is_not_shared),
+        cmocka_unit_test(others_do_not_take_the_room_that_a_load_will_need),
+        cmocka_unit_test(a_failed_load_counts_nothing_for_the_host_tier),
         cmocka_unit_test(a_stalled_save_lets_go_of_its_pages),
         cmocka_unit_test(a_failed_request_leaves_only_what_others_have_proved),
     };
