@@ -200,6 +200,20 @@ static void a_busy_chats_old_checkpoints_go_before_an_idle_chat(void **state) {
     close_bench(&b);
 }
 
+static void a_prompts_checkpoint_ages_from_the_end_of_its_reply(void **state) {
+    (void)state;
+    bench b = open_bench(2000, 0);
+    sequence *slow = add_chat(&b, (turn[]){{10, 1}, {3000, 2}, {0, 0}}, 200);
+    for (int i = 0; i < 10; i++)
+        ask(&b, {10, 1}, {3000, 100 + i});
+    finish(&b, slow);
+    for (int i = 0; i < 12; i++)
+        ask(&b, {10, 1}, {3000, 200 + i});
+    assert_true(ask(&b, {10, 1}, {3000, 2}, {50, 3}) >= 3010 - 72);
+    assert_int_equal(ask(&b, {10, 1}, {3000, 100}, {50, 3}), 0);
+    close_bench(&b);
+}
+
 static void what_is_no_longer_used_goes_in_the_end(void **state) {
     (void)state;
     bench b = open_bench(1000, 0);
@@ -398,6 +412,7 @@ int main(void) {
         cmocka_unit_test(a_cancelled_prefill_goes_on_where_it_stopped),
         cmocka_unit_test(a_stream_of_other_prompts_does_not_flush_a_shared_state),
         cmocka_unit_test(a_busy_chats_old_checkpoints_go_before_an_idle_chat),
+        cmocka_unit_test(a_prompts_checkpoint_ages_from_the_end_of_its_reply),
         cmocka_unit_test(what_is_no_longer_used_goes_in_the_end),
         cmocka_unit_test(without_state_the_least_recently_used_pages_go_first),
         cmocka_unit_test(a_start_that_was_used_later_outlasts_its_end),
