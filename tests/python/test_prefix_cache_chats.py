@@ -86,7 +86,8 @@ def test_each_of_ten_turns_computes_what_is_new_or_rewritten(build_dir, trained,
     assert all(rewritten) if template == "drops" else not any(rewritten)
 
 
-@pytest.mark.parametrize("k", [3, pytest.param(0, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("k", [3, 0])
 def test_a_new_question_resumes_just_before_the_dropped_reasoning(build_dir, trained, templates, k):
     call = {"name": "get_weather", "arguments": '{"city": "Lisbon"}'}
     history = [
@@ -110,6 +111,7 @@ def test_a_new_question_resumes_just_before_the_dropped_reasoning(build_dir, tra
     assert first_changed - 8 <= cached_tokens(again) <= first_changed
 
 
+@pytest.mark.full
 def test_a_second_chat_resumes_at_the_end_of_the_system_prompt(build_dir, trained):
     system = {"role": "system", "content": NOTE * 5}
     with serve(build_dir, trained, *CPU, *mtp(3)) as server:
@@ -119,6 +121,7 @@ def test_a_second_chat_resumes_at_the_end_of_the_system_prompt(build_dir, traine
     assert 64 < n_unchanged(first, second) - 8 <= cached_tokens(second)
 
 
+@pytest.mark.full
 def test_32_conversations_in_a_pool_of_four_recall_their_own_words(build_dir, trained):
     with serve(build_dir, trained, *CPU, *mtp(3), *POOL_OF_FOUR, *HOST_TIER) as server:
         print(cache_checks.check_code_words(server))

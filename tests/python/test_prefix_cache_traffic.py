@@ -13,7 +13,9 @@ from scripted import COMPLETIONS
 from serving import serve, wait_until
 
 POISON = 900
-either_way = pytest.mark.parametrize("drafts", [(), mtp(2)], ids=["plain", "mtp"])
+either_way = pytest.mark.parametrize(
+    "drafts", [pytest.param((), marks=pytest.mark.full), mtp(2)], ids=["plain", "mtp"]
+)
 
 
 def drawn(n, seed=0):
