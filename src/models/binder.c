@@ -181,6 +181,17 @@ rms_norm bind_norm(binder *b, const char *name, int32_t width, norm_style style)
     return (rms_norm){bind_upload(b, weight, width), style.eps};
 }
 
+const screen *bind_screen(binder *b, const matrix *head, int32_t rows, int32_t cols) {
+    int64_t bytes = screen_bytes(b->kind, rows, cols);
+    b->counts.activation_bytes += bytes;
+    if (b->failed || !b->device || !bytes || head->input != FEED_PLAIN)
+        return NULL;
+    const screen *made = b->device->ops->new_screen(b->device, head);
+    if (!made)
+        out_of_memory(b, bytes);
+    return made;
+}
+
 activation *bind_rows(binder *b, rows_kind kind, int32_t max_rows, int32_t width) {
     /* An estimate for planning: on the GPU an input is held in both BF16 and FP8. */
     int value_bytes = b->kind == DEVICE_CPU || kind == ROWS_LOGITS ? 4 : kind == ROWS_INPUT ? 3 : 2;

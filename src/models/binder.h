@@ -57,4 +57,6 @@ typedef struct {
 } norm_style;
 
 rms_norm bind_norm(binder *b, const char *name, int32_t width, norm_style style);
+/* For a head of that shape, which was bound before. NULL if there is to be none. */
+const screen *bind_screen(binder *b, const matrix *head, int32_t rows, int32_t cols);
 activation *bind_rows(binder *b, rows_kind kind, int32_t max_rows, int32_t width);

@@ -20,6 +20,11 @@ typedef struct {
     int64_t bytes;
 } matrix;
 
+/* What a back end keeps beside an output head, so that it finds the largest logit without computing all. */
+typedef struct screen screen;
+
+enum { MAX_SCREEN_COLS = 16384 };
+
 /* One stored tensor of a matrix; several are stacked by rows. */
 typedef struct {
     dtype type;
@@ -189,7 +194,8 @@ typedef struct {
     void (*begin_capture)(device *d);
     void *(*end_capture)(device *d);
     void (*replay)(device *d, void *graph);
-    /* Each moment between the two goes to the next kernel to finish. Returns how many times it wrote. */
+    /* Each moment between the two goes to the next kernel to finish. Beginning again starts afresh.
+     * Ending returns how many times it wrote. */
     bool (*begin_profile)(device *d, kaon_error *err);
     int (*end_profile)(device *d, kernel_time *times, int max_times);
 
@@ -218,6 +224,13 @@ typedef struct {
     void (*sample)(device *d, const step_tables *t, activation *logits);
     /* The lowest id among equals, and a valid one whatever the logits hold. */
     void (*argmax)(device *d, int32_t *tokens, activation *logits, int32_t n_rows);
+    /* For a head that reads FEED_PLAIN, in whole blocks of FP8_BLOCK columns; NULL when memory is short. Both
+     * are NULL on a back end for which screen_bytes is always 0. */
+    const screen *(*new_screen)(device *d, const matrix *head);
+    /* The tokens of linear and then argmax, but for the order of FP32 sums. It overwrites `scratch`, logits.
+     */
+    void (*best_tokens)(device *d, int32_t *tokens, activation *scratch, activation *in, const screen *s,
+                        int32_t n_rows);
     void (*apply_rule)(device *d, step_rule rule, const step_tables *t);
 } device_ops;
 
@@ -240,4 +253,11 @@ PORTABLE int delta_max_records(device_kind kind, int decode_rows) {
     if (kind == DEVICE_CPU)
         return decode_rows;
     return decode_rows <= 2 ? 12 : 16;
+}
+
+/* What a head's screen takes, or 0 if it would not pay for its extra kernels. */
+PORTABLE int64_t screen_bytes(device_kind kind, int32_t rows, int32_t cols) {
+    int64_t n_values = (int64_t)rows * cols;
+    bool fits = kind == DEVICE_CUDA && cols % FP8_BLOCK == 0 && cols <= MAX_SCREEN_COLS;
+    return fits && n_values >= 64 << 20 ? n_values : 0;
 }

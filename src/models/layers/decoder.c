@@ -136,7 +136,6 @@ activation *decoder_finish(device *d, const decoder *m, const decoder_scratch *s
         op->gather(d, s->picked, s->residual, picked_rows, n_picked);
         op->add_norm(d, head_input, feeds, 0, s->picked, NULL, last_norm, n_picked);
     }
-    op->linear(d, m->base.logits, head_input, m->head, n_picked);
     return head_input;
 }
 
@@ -146,7 +145,9 @@ void decoder_forward(model *base, device *d, const batch *b) {
     d->ops->embed(d, s->residual, m->embedding, b->tokens, b->n_rows);
     for (int i = 0; i < m->config.n_layers; i++)
         decoder_layer_forward(d, &m->layers[i], s, i ? s->update : NULL, b);
-    decoder_finish(d, m, s, &m->final_norm, b->n_rows, b->output_rows, b->n_outputs);
+    activation *picked = decoder_finish(d, m, s, &m->final_norm, b->n_rows, b->output_rows, b->n_outputs);
+    if (picked)
+        d->ops->linear(d, base->logits, picked, m->head, b->n_outputs);
 }
 
 void decoder_fold_records(model *base, device *d, char *slot, int32_t n_records) {

@@ -57,7 +57,7 @@ void decoder_layer_bind(decoder_layer *layer, binder *b, const decoder_config *c
 /* Adds `pending`, unless it is NULL, to the residual first. Leaves its own last sum pending in s->update. */
 void decoder_layer_forward(device *d, const decoder_layer *layer, const decoder_scratch *s,
                            activation *pending, const batch *b);
-/* Ends a stack of layers: all rows' norm goes to s->normed, and the logits of `n_picked` of them to the
- * model's. Returns where the norm of those rows is. */
+/* Ends a stack of layers: all rows' norm goes to s->normed. Returns where that of the picked rows is, as the
+ * head reads it, or NULL if there are none. */
 activation *decoder_finish(device *d, const decoder *m, const decoder_scratch *s, const rms_norm *last_norm,
                            int32_t n_rows, const int32_t *picked_rows, int32_t n_picked);

@@ -7,6 +7,7 @@ typedef struct {
     const decoder *target;
     rms_norm embedding_norm, hidden_norm, last_norm;
     const matrix *fc;
+    const screen *screen; /* or NULL */
     decoder_layer layer;
     activation *joined, *residual;
 } mtp_head;
@@ -26,11 +27,12 @@ static void bind(drafter *base, binder *b) {
     h->last_norm = bind_norm(b, "norm.weight", c->hidden, c->norm);
     bind_scope(b, MTP_PREFIX "layers.0.");
     decoder_layer_bind(&h->layer, b, c);
+    h->screen = bind_screen(b, h->target->head, c->vocab_size, c->hidden);
     h->joined = bind_rows(b, ROWS_INPUT, b->sizes.max_rows, 2 * c->hidden);
     h->residual = bind_rows(b, ROWS_PRODUCT, b->sizes.max_rows, c->hidden);
 }
 
-/* Returns the head's own hidden state for the picked rows, whose logits it leaves in the target's. */
+/* Returns the head's own hidden state for the picked rows. */
 static activation *forward(const mtp_head *h, device *d, const batch *b, const int32_t *next_tokens,
                            activation *hidden, const int32_t *picked_rows, int32_t n_picked) {
     const device_ops *op = d->ops;
@@ -46,6 +48,16 @@ static activation *forward(const mtp_head *h, device *d, const batch *b, const i
     return decoder_finish(d, m, &s, &h->last_norm, b->n_rows, picked_rows, n_picked);
 }
 
+static void pick(const mtp_head *h, device *d, int32_t *tokens, activation *hidden, int32_t n_rows) {
+    activation *logits = h->target->base.logits;
+    if (h->screen) {
+        d->ops->best_tokens(d, tokens, logits, hidden, h->screen, n_rows);
+        return;
+    }
+    d->ops->linear(d, logits, hidden, h->target->head, n_rows);
+    d->ops->argmax(d, tokens, logits, n_rows);
+}
+
 static void draft(drafter *base, device *d, const step_tables *tables, int32_t n_drafts) {
     const mtp_head *h = (const mtp_head *)base;
     step_tables t = *tables;
@@ -57,7 +69,7 @@ static void draft(drafter *base, device *d, const step_tables *tables, int32_t n
     for (t.draft_index = 0; n_seqs && t.draft_index < n_drafts; t.draft_index++) {
         if (t.draft_index > 0)
             hidden = forward(h, d, &t.drafts, t.drafts.tokens, hidden, NULL, n_seqs);
-        d->ops->argmax(d, t.drafts.tokens, h->target->base.logits, n_seqs);
+        pick(h, d, t.drafts.tokens, hidden, n_seqs);
         d->ops->apply_rule(d, RULE_TAKE_DRAFT, &t);
     }
 }

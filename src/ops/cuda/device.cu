@@ -248,6 +248,8 @@ static constexpr device_ops make_ops() {
     ops.attention = cuda_attention;
     ops.sample = cuda_sample;
     ops.argmax = cuda_argmax;
+    ops.new_screen = cuda_new_screen;
+    ops.best_tokens = cuda_best_tokens;
     ops.apply_rule = cuda_apply_rule;
     return ops;
 }

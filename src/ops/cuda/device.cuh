@@ -54,6 +54,7 @@ struct CudaMatrix : matrix {
     void *values;
     float *scales; // FP8: one for each tile
     WeightTiles tiles;
+    bool holds_integers; // a screen's copy: laid out like FP8, with a scale for each row
 
     bool is_fp8() const { return input == FEED_FP8; }
     int value_bytes() const { return is_fp8() ? 1 : 2; }
@@ -62,6 +63,11 @@ struct CudaMatrix : matrix {
 __device__ inline int64_t tiled_index(int64_t row, int column, int width) {
     return ((row / BAND * (width / BAND) + column / BAND) * BAND + row % BAND) * BAND + column % BAND;
 }
+
+struct CudaDevice;
+
+// For bytes that lie as tiled_index says.
+WeightTiles tiles_in_order(CudaDevice *d, const void *values, int rows, int cols);
 
 struct Allocation;
 struct uploader;

@@ -119,6 +119,13 @@ __device__ inline void pin_registers(float (&values)[N]) {
 }
 
 template <int N>
+__device__ inline void pin_registers(int (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "+r"(values[i])::"memory");
+}
+
+template <int N>
 __device__ inline void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
 }

@@ -35,6 +35,9 @@ void cuda_linear_swiglu(device *d, activation *out, unsigned feeds, activation *
 
 void cuda_sample(device *d, const step_tables *t, activation *logits);
 void cuda_argmax(device *d, int32_t *tokens, activation *logits, int32_t n_rows);
+const screen *cuda_new_screen(device *d, const matrix *head);
+void cuda_best_tokens(device *d, int32_t *tokens, activation *scratch, activation *in, const screen *s,
+                      int32_t n_rows);
 void cuda_apply_rule(device *d, step_rule rule, const step_tables *t);
 
 bool cuda_begin_profile(device *d, kaon_error *err);

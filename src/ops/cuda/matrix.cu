@@ -119,7 +119,7 @@ bool allocate(CudaDevice *d, CudaMatrix *w, kaon_error *err) {
         return refuse_as(err, KAON_FAILED, "", "the GPU has no room for a matrix of %.2f GiB",
                          to_gib(w->bytes));
     if (w->is_fp8())
-        w->tiles = {tile_map(d, w->values, 1, w->bytes / BAND, BAND, BAND, BAND), 0, BAND, w->cols};
+        w->tiles = tiles_in_order(d, w->values, w->rows, w->cols);
     else
         w->tiles = {tile_map(d, w->values, w->value_bytes(), w->rows, w->cols,
                              (int64_t)w->cols * w->value_bytes(), BAND),
@@ -128,6 +128,10 @@ bool allocate(CudaDevice *d, CudaMatrix *w, kaon_error *err) {
 }
 
 } // namespace
+
+WeightTiles tiles_in_order(CudaDevice *d, const void *values, int rows, int cols) {
+    return {tile_map(d, values, 1, (int64_t)rows * cols / BAND, BAND, BAND, BAND), 0, BAND, cols};
+}
 
 matrix *cuda_load_matrix(device *base, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {
     CudaDevice *d = as_cuda(base);

@@ -9,6 +9,7 @@
 #include "ops/cuda/wgmma.cuh"
 
 #include <algorithm>
+#include <type_traits>
 
 namespace {
 
@@ -19,6 +20,8 @@ constexpr int LONGEST_RUN = 1024; // its weight scales wait in shared memory
 // a block takes just over half, which leaves the most for the attention and recurrence kernels that run
 // beside it.
 constexpr int OVER_HALF_AN_SM = 114 * 1024;
+
+enum class Values { BF16, FP8, INTEGERS };
 
 struct Position {
     int band, k;
@@ -49,7 +52,7 @@ struct Tiles {
 struct Job {
     Tiles w;
     CUtensorMap x;
-    const float *w_scales, *x_scales; // NULL for BF16
+    const float *w_scales, *x_scales; // NULL for BF16. Integer weights have a scale for each row
     float *sums;
     int width;
 };
@@ -116,20 +119,20 @@ __device__ void stream_tokens(const Job &job, Ring<M> ring, int first, int end) 
     }
 }
 
-template <int M, bool FP8>
+template <int M, Values V>
 __device__ void multiply_tile(float (&sums)[M / 2], const Ring<M> &ring, int warp, const float *w_scale) {
     const int lane = threadIdx.x % 32;
-    float tile[M / 2];
+    std::conditional_t<V == Values::INTEGERS, int, float> tile[M / 2];
     float2 scales[M / 8];
     ring.wait_full();
-    start_tile_product<M, FP8>(tile, ring.w() + warp / 4 * 64 * TILE_WIDTH, ring.x());
+    start_tile_product<M, V != Values::BF16>(tile, ring.w() + warp / 4 * 64 * TILE_WIDTH, ring.x());
 #pragma unroll
     for (int j = 0; j < M / 8; j++) {
         scales[j] = {1, 1};
-        if constexpr (FP8) {
-            const float2 x = load_shared_float2(ring.x_scales() + (j * 8 + lane % 4 * 2) * 4);
-            scales[j] = {x.x * *w_scale, x.y * *w_scale};
-        }
+        if constexpr (V != Values::BF16)
+            scales[j] = load_shared_float2(ring.x_scales() + (j * 8 + lane % 4 * 2) * 4);
+        if constexpr (V == Values::FP8)
+            scales[j] = {scales[j].x * *w_scale, scales[j].y * *w_scale};
     }
     wgmma_wait<0>();
     pin_registers(tile);
@@ -137,7 +140,7 @@ __device__ void multiply_tile(float (&sums)[M / 2], const Ring<M> &ring, int war
         barrier_arrive(ring.empty());
 #pragma unroll
     for (int i = 0; i < M / 2; i++)
-        sums[i] += (i % 2 ? scales[i / 4].y : scales[i / 4].x) * tile[i];
+        sums[i] += (i % 2 ? scales[i / 4].y : scales[i / 4].x) * (float)tile[i];
 }
 
 template <int M>
@@ -154,10 +157,10 @@ __device__ void store_part(float *part, const float (&sums)[M / 2], int width, i
 }
 
 // These warps need no wait for the previous kernel: their first stage fills only after the token warp's.
-template <int M, bool FP8>
+template <int M, Values V>
 __device__ void multiply_run(const Job &job, Ring<M> ring, float *w_scales, int warp, int block, int first,
                              int end, int n_rows) {
-    if constexpr (FP8) {
+    if constexpr (V == Values::FP8) {
         for (int i = threadIdx.x; i < end - first; i += MATH_WARPS * 32)
             w_scales[i] = __ldg(job.w_scales + first + i);
         sync_named(1, MATH_WARPS * 32);
@@ -166,15 +169,22 @@ __device__ void multiply_run(const Job &job, Ring<M> ring, float *w_scales, int 
     // Only a run's first band can have been begun by another block.
     int part = job.w.whole_bands ? 0 : block - job.w.split.first_owner(band);
     for (int tile = first; tile < end; band++, part = 0) {
-        float sums[M / 2] = {};
+        float sums[M / 2] = {}, row_scales[2];
+        if constexpr (V == Values::INTEGERS)
+            for (int i = 0; i < 2; i++)
+                row_scales[i] = __ldg(job.w_scales + band * BAND + warp * 16 + threadIdx.x % 32 / 4 + 8 * i);
         for (const int band_end = min(end, (band + 1) * job.w.split.tiles_per_band); tile < band_end;
              tile++, ring.advance())
-            multiply_tile<M, FP8>(sums, ring, warp, w_scales + tile - first);
+            multiply_tile<M, V>(sums, ring, warp, w_scales + tile - first);
+        if constexpr (V == Values::INTEGERS)
+#pragma unroll
+            for (int i = 0; i < M / 2; i++)
+                sums[i] *= row_scales[i % 4 / 2];
         store_part<M>(job.sums + (int64_t)part * SKINNY_MAX_ROWS * job.width, sums, job.width, band, n_rows);
     }
 }
 
-template <int M>
+template <int M, bool INTEGERS>
 __global__ __launch_bounds__(THREADS, 2) void skinny_product(const __grid_constant__ Jobs all) {
     extern __shared__ __align__(1024) uint8_t shared[];
     const Ring<M> ring = {shared_address(shared)};
@@ -198,10 +208,12 @@ __global__ __launch_bounds__(THREADS, 2) void skinny_product(const __grid_consta
         stream_weights(job.w, ring, first, end);
     } else if (warp > WEIGHT_WARP) {
         stream_tokens(job, ring, first, end);
+    } else if constexpr (INTEGERS) {
+        multiply_run<M, Values::INTEGERS>(job, ring, w_scales, warp, block, first, end, all.n_rows);
     } else if (job.w_scales) {
-        multiply_run<M, true>(job, ring, w_scales, warp, block, first, end, all.n_rows);
+        multiply_run<M, Values::FP8>(job, ring, w_scales, warp, block, first, end, all.n_rows);
     } else {
-        multiply_run<M, false>(job, ring, w_scales, warp, block, first, end, all.n_rows);
+        multiply_run<M, Values::BF16>(job, ring, w_scales, warp, block, first, end, all.n_rows);
     }
 }
 
@@ -234,9 +246,10 @@ Job make_job(CudaDevice *d, const Product &product, const CudaRows *in, int n_ro
 }
 
 template <int M>
-void launch_skinny(CudaDevice *d, const Jobs &all) {
+void launch_skinny(CudaDevice *d, const Jobs &all, bool integers) {
     const int n_blocks = all.jobs[0].w.split.n_blocks + all.jobs[1].w.split.n_blocks;
-    launch(d, skinny_product<M>, {dim3(n_blocks), THREADS, Ring<M>::SHARED_BYTES}, all);
+    launch(d, integers ? skinny_product<M, true> : skinny_product<M, false>,
+           {dim3(n_blocks), THREADS, Ring<M>::SHARED_BYTES}, all);
 }
 
 } // namespace
@@ -256,5 +269,5 @@ void skinny_products(CudaDevice *d, const Product *products, int n_products, con
     (m == 8    ? launch_skinny<8>
      : m == 16 ? launch_skinny<16>
      : m == 32 ? launch_skinny<32>
-               : launch_skinny<64>)(d, all);
+               : launch_skinny<64>)(d, all, w->holds_integers);
 }

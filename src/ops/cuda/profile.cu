@@ -93,11 +93,20 @@ struct Tally {
 
 bool cuda_begin_profile(device *d, kaon_error *err) {
     CUDA_CHECK(as_cuda(d), cudaStreamSynchronize(as_cuda(d)->stream));
-    if (!load_cupti(err))
+    if (cupti.FlushAll) {
+        cupti.FlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
+        cupti.n_spans = 0;
+        return true;
+    }
+    if (!load_cupti(err)) {
+        cupti = {};
         return false;
+    }
     CUptiResult status = cupti.RegisterCallbacks(give_buffer, take_buffer);
     if (status == CUPTI_SUCCESS)
         status = cupti.Enable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    if (status != CUPTI_SUCCESS)
+        cupti = {};
     return status == CUPTI_SUCCESS ||
            refuse_as(err, KAON_FAILED, "", "CUPTI would not trace kernels: error %d", status);
 }

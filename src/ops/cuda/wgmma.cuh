@@ -46,6 +46,14 @@ __device__ inline uint64_t tile_at(uint32_t address, int offset) {
     if constexpr (N == (n))                                                                                 \
         WGMMA(n, "k16.f32.bf16.bf16", n_sums, operands ", 1, 1, 1, 1",                                      \
               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define STEPS_4(i) "+r"(sums[i]), "+r"(sums[(i) + 1]), "+r"(sums[(i) + 2]), "+r"(sums[(i) + 3])
+#define STEPS_8(i) STEPS_4(i), STEPS_4((i) + 4)
+#define STEPS_16(i) STEPS_8(i), STEPS_8((i) + 8)
+#define STEPS_32(i) STEPS_16(i), STEPS_16((i) + 16)
+#define OF_INTEGERS(n, n_sums, operands)                                                                    \
+    if constexpr (N == (n))                                                                                 \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" NAMES_##n_sums "}, "          \
+                     operands ";" : STEPS_##n_sums(0) : "l"(a), "l"(b), "n"(int{ADDS}))
 // clang-format on
 
 // sums = a b^T, or sums += that. Both are in shared memory, as BF16 or E4M3.
@@ -60,9 +68,19 @@ __device__ inline void wgmma_shared(float (&sums)[N / 2], uint64_t a, uint64_t b
     FROM_SHARED(128, 64, "%64, %65, %66");
 }
 
+// The same for signed 8-bit integers, whose sums are exact.
+template <int N, bool ADDS, bool = true>
+__device__ inline void wgmma_shared(int (&sums)[N / 2], uint64_t a, uint64_t b) {
+    static_assert(N == 8 || N == 16 || N == 32 || N == 64);
+    OF_INTEGERS(8, 4, "%4, %5, %6");
+    OF_INTEGERS(16, 8, "%8, %9, %10");
+    OF_INTEGERS(32, 16, "%16, %17, %18");
+    OF_INTEGERS(64, 32, "%32, %33, %34");
+}
+
 // Starts sums = a b^T over the whole 128 bytes of two swizzled tiles, b's at an offset that is a constant.
-template <int N, bool FP8>
-__device__ inline void start_tile_product(float (&sums)[N / 2], uint32_t a, uint32_t b, int b_offset = 0) {
+template <int N, bool FP8, class Sum>
+__device__ inline void start_tile_product(Sum (&sums)[N / 2], uint32_t a, uint32_t b, int b_offset = 0) {
     wgmma_fence();
     wgmma_shared<N, false, FP8>(sums, tile_at(a, 0), tile_at(b, b_offset));
 #pragma unroll

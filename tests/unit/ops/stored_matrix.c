@@ -27,8 +27,7 @@ static char *random_storage(dtype type, int64_t count, float limit, uint64_t see
     return storage;
 }
 
-/* A back end may read either the mapping or the file. */
-static stored_tensor as_stored(dtype type, const void *data, int32_t rows, int32_t cols) {
+stored_tensor as_stored(dtype type, const void *data, int32_t rows, int32_t cols) {
     stored_tensor t = {.name = "test", .type = type, .n_dims = 2, .shape = {rows, cols}, .data = data};
     t.bytes = (int64_t)rows * cols * dtype_bytes(type);
     t.fd = memfd_create("tensor", MFD_CLOEXEC);

@@ -21,6 +21,8 @@ typedef struct {
     float *scales[MAX_TEST_PARTS];
 } stored_matrix;
 
+/* A back end may read either the mapping or the file, which the caller closes. */
+stored_tensor as_stored(dtype type, const void *data, int32_t rows, int32_t cols);
 /* Whether the back end takes matrices of this shape at all. */
 bool device_takes(const device *d, const matrix_shape *shape);
 /* Weights have a variance near 1 / cols, and start at an odd address. */
