@@ -132,7 +132,7 @@ def test_points_are_chosen(sweep, flags, wanted):
 
 
 def test_text_stays_one_word_in_commands(sweep):
-    name = "it's $(touch x); `touch x` \"a\""
+    name = 'it\'s $(touch x); `touch x` "a"'
     sweep.write(**{"../a b": entry(fixed(row(1)), model=name)}).run("--dry-run")
     server, load = map(shlex.split, sweep.stdout.splitlines()[1:])
     assert value_of(server, "--served-model-name") == value_of(load, "--model") == name
@@ -155,7 +155,11 @@ AGENTIC = entry({"agentic-coding": [{"search-space": [row(1, kv_offloading="none
         (MULTINODE, (), r"small.yaml:8: the sweep does not run multi-node"),
         (AGENTIC, (), "there are no traces; give --traces"),
         (AGENTIC, ("--traces", "nowhere"), "there are no traces at nowhere"),
-        (entry(fixed(row(1)), {"eval": {"at": [1], "data": "no.jsonl"}}), (), r"there is no file \S*no.jsonl"),
+        (
+            entry(fixed(row(1)), {"eval": {"at": [1], "data": "no.jsonl"}}),
+            (),
+            r"there is no file \S*no.jsonl",
+        ),
         (PLAIN, ("--conc", 1, 3), "--conc 3 matches none"),
         (PLAIN, ("--entry", "b"), "--entry b matches none"),
         (PLAIN, ("--scenario", "agentic-coding"), "--scenario leaves no point"),

@@ -18,7 +18,9 @@ def find_children(process, concurrency):
         assert process.poll() is None, process.stderr.read()
         found = children(process)
         servers = [pid for pid, words in found.items() if "serve" in words]
-        loads = [pid for pid, words in found.items() if f"--max-concurrency {concurrency} " in " ".join(words)]
+        loads = [
+            pid for pid, words in found.items() if f"--max-concurrency {concurrency} " in " ".join(words)
+        ]
         return servers and loads and servers + loads
 
     return wait_until(look, "the load to start")
