@@ -85,7 +85,9 @@ def test_one_command_goes_from_a_recipe_to_its_report(sweep):
     assert agentic["kaon"]["replaced"]["traces"] == str(sweep.folder / "traces.jsonl")
 
     assert len(list(csv.DictReader((sweep.out / "report.csv").open()))) == 4
-    assert "<svg" in (sweep.out / "report.html").read_text() and "our/tiny" in sweep.stdout
+    page = (sweep.out / "report.html").read_text()
+    assert "<svg" in page and "our/tiny" in sweep.stdout
+    assert all("model loaded from qwen3.5-tiny" in text for text in (page, sweep.stdout))
     assert re.search(r"\[3/3\] a_agentic\S+: replaying traces; about .* left", sweep.stderr)
 
 

@@ -81,6 +81,8 @@ static void put_series(buffer *out, const report_series *s) {
         put_line(out, 2, "R %s", random.text);
     if (*forced.text)
         put_line(out, 2, "F %s", forced.text);
+    if (*replaced_model_text(curve).text)
+        put_line(out, 2, "%s", replaced_model_text(curve).text);
     bool dram = false;
     for (int32_t i = 0; i < curve->n_points; i++)
         dram |= uses_dram(curve->points[i]);

@@ -85,6 +85,18 @@ phrase random_weights_text(const result_curve *curve) {
     return mark_text("random weights", n, curve);
 }
 
+/* Such a point bears the recipe's name for the model, whatever was loaded. With --url only its tokenizer was.
+ */
+phrase replaced_model_text(const result_curve *curve) {
+    for (int32_t i = 0; i < curve->n_points; i++) {
+        const json_t *kaon = curve->points[i]->id.kaon;
+        const char *source = json_string_value(json_member(json_member(kaon, "replaced"), "model"));
+        if (source && !json_member(kaon, "external"))
+            return phrase_of("model loaded from %s", *source == '/' ? basename(source) : source);
+    }
+    return phrase_of("%s", "");
+}
+
 phrase forced_acceptance_text(const result_curve *curve) {
     int32_t n = 0;
     double least = NAN, most = NAN;

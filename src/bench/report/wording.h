@@ -26,6 +26,7 @@ const char *verdict_text(eval_verdict verdict);
 /* Each is empty when no point of the curve has the mark. */
 phrase random_weights_text(const result_curve *curve);
 phrase forced_acceptance_text(const result_curve *curve);
+phrase replaced_model_text(const result_curve *curve);
 /* Which point a result is about: its name if it has one, else its model, setup and load. The caller frees it.
  */
 char *describe_result(const report *r, const report_run *run, const result_identity *id);
