@@ -140,14 +140,11 @@ void entries_sweep(cache *c) {
     cache_entry *e, *older;
     TAILQ_FOREACH (e, &c->entries, age_link)
         e->is_forgotten |= e->parent && e->parent->is_forgotten;
-    for (e = TAILQ_LAST(&c->entries, entry_queue); e; e = older) {
-        older = TAILQ_PREV(e, entry_queue, age_link);
-        bool leaves_device = e->is_forgotten && e->in[TIER_DEVICE].is_candidate;
-        bool leaves_host = e->is_forgotten && e->in[TIER_HOST].is_candidate;
-        if (leaves_device)
-            entry_evict(c, e, TIER_DEVICE);
-        if (leaves_host)
-            entry_evict(c, e, TIER_HOST);
-    }
+    for (tier t = 0; t < N_TIERS; t++)
+        for (e = TAILQ_LAST(&c->entries, entry_queue); e; e = older) {
+            older = TAILQ_PREV(e, entry_queue, age_link);
+            if (e->is_forgotten && e->in[t].is_candidate)
+                entry_evict(c, e, t);
+        }
     c->load_epoch++;
 }

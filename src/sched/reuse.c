@@ -112,7 +112,9 @@ bool reuse_follow(scheduler *s, sequence *seq, int32_t n_hit) {
             best_rows = n_rows;
         }
     }
-    int32_t awaited = !best ? 0 : keeps_checkpoints(s) ? checkpoints_share(best, best_rows) : best_rows;
+    if (!best)
+        return false;
+    int32_t awaited = keeps_checkpoints(s) ? checkpoints_share(best, best_rows) : best_rows;
     if (awaited <= n_hit)
         return false;
     seq->leader = (leader_mark){.admission = best->admission, .seat = best->seat, .rows = awaited};

@@ -263,13 +263,19 @@ static void a_start_that_was_used_later_outlasts_its_end(void **state) {
     close_bench(&b);
 }
 
-static void a_load_blocks_nobody_and_a_stalled_one_is_recomputed(void **state) {
-    (void)state;
-    bench b = open_bench(2000, 2000);
-    ask(&b, {10, 1}, {5000, 2});
+/* Loads do not end until the test lets them. */
+static bench open_with_chat_in_host_tier(int32_t n_pages, int32_t length) {
+    bench b = open_bench(n_pages, 2000);
+    ask(&b, {10, 1}, {length, 2});
     step(&b);
     cache_reset(b.cache, true);
     b.holds_transfers[FROM_HOST] = true;
+    return b;
+}
+
+static void a_load_blocks_nobody_and_a_stalled_one_is_recomputed(void **state) {
+    (void)state;
+    bench b = open_with_chat_in_host_tier(2000, 5000);
     sequence *loading = add(&b, {10, 1}, {5000, 2}, {50, 3});
     ask(&b, {10, 1}, {500, 4});
     assert_int_equal(loading->state, SEQ_WAITING);
@@ -321,11 +327,7 @@ static void pages_do_not_move_under_a_transfer(void **state) {
 /* The second request parts from the first before its checkpoint, so it runs pages that are on their way. */
 static void a_page_that_is_still_arriving_is_not_shared(void **state) {
     (void)state;
-    bench b = open_bench(2000, 2000);
-    ask(&b, {10, 1}, {900, 2});
-    step(&b);
-    cache_reset(b.cache, true);
-    b.holds_transfers[FROM_HOST] = true;
+    bench b = open_with_chat_in_host_tier(2000, 900);
     sequence *loading = add(&b, {10, 1}, {900, 2}), *running = add(&b, {10, 1}, {500, 2});
     step(&b);
     assert_true(running->decoding && running->n_filed == 0);
@@ -339,11 +341,7 @@ static void a_page_that_is_still_arriving_is_not_shared(void **state) {
 
 static void others_do_not_take_the_room_that_a_load_will_need(void **state) {
     (void)state;
-    bench b = open_bench(400, 2000);
-    ask(&b, {10, 1}, {900, 2});
-    step(&b);
-    cache_reset(b.cache, true);
-    b.holds_transfers[FROM_HOST] = true;
+    bench b = open_with_chat_in_host_tier(400, 900);
     sequence *loading = add(&b, {10, 1}, {900, 2}, {12000, 3}), *later = add(&b, {12000, 4});
     step(&b);
     assert_int_equal(later->state, SEQ_WAITING);
