@@ -59,7 +59,8 @@ void checkpoints_wish(sequence *seq, const cache_hit *hit) {
     seq->last_checkpoint = hit->length;
     wish_for(seq, seq->first_user_at, MIN_CHECKPOINT_GAP, SURE);
     wish_for(seq, prompt_end(seq), MIN_CHECKPOINT_GAP, SURE);
-    wish_for(seq, last_page_end(seq), 2 * PAGE_TOKENS, SURE);
+    if (last_page_end(seq) > prompt_end(seq))
+        wish_for(seq, last_page_end(seq), 2 * PAGE_TOKENS, SURE);
     wish_for(seq, hit->kv_length, 2 * PAGE_TOKENS, UNSURE);
     if (seq->header_at - MARGIN_TOKENS >= max_int(hit->length + 1, MIN_MARGIN_GAP))
         wish_for(seq, seq->header_at - MARGIN_TOKENS, MIN_CHECKPOINT_GAP, SURE);

@@ -119,6 +119,8 @@ static void a_chat_resumes_where_prompts_part(void **state) {
     (void)state;
     bench b = open_bench(5000, 0);
     assert_int_equal(ask(&b, {700, 1}, {20000, 2}), 0);
+    /* The system prompt's, two intervals', the margin's and the header's. Any more would cost others room. */
+    assert_int_equal(cache_get_counts(b.cache)->checkpoints_kept, 5);
     assert_int_equal(ask(&b, {700, 1}, {20000, 2}, {50, 3}, {50, 4}), 20700);
     assert_int_equal(ask(&b, {700, 1}, {500, 5}), 700);
     assert_int_equal(ask(&b, {700, 1}, {19940, 2}, {500, 6}), 20700 - 72);
