@@ -23,6 +23,7 @@ open_request *request_new(const step_limits *limits, const engine_text *text, co
         r->reply = reply_stream_new(text->tokenizer, &options, format);
     else
         r->stream = text_stream_new(text->tokenizer, &options);
+    r->eos_tokens = &text->eos_tokens;
     r->min_tokens = request->min_tokens;
     r->times.arrived = clock_seconds();
     return r;
@@ -35,9 +36,9 @@ void request_free(open_request *r) {
     free(r);
 }
 
-static bool is_stop_token(const open_request *r, int32_t token) {
-    for (int32_t i = 0; i < r->seq.stop_tokens.n; i++)
-        if (r->seq.stop_tokens.ids[i] == token)
+static bool is_among(const token_list *list, int32_t token) {
+    for (int32_t i = 0; i < list->n; i++)
+        if (list->ids[i] == token)
             return true;
     return false;
 }
@@ -46,7 +47,7 @@ static bool is_stop_token(const open_request *r, int32_t token) {
 static bool take_token(open_request *r, buffer *text, kaon_event *event) {
     int32_t token = event->tokens[event->n_tokens++].token;
     bool may_stop = ++r->n_generated > r->min_tokens;
-    if (may_stop && is_stop_token(r, token))
+    if (may_stop && is_among(&r->seq.stop_tokens, token))
         return true;
     event->stop_string = r->reply ? reply_stream_push(r->reply, token, may_stop)
                                   : text_stream_push(r->stream, text, token, may_stop);
@@ -63,8 +64,9 @@ static engine_event with_text(open_request *r, buffer *text, kaon_event event) {
 
 /* Text that the parser held back until the end may still complete a stop string. */
 static void finish_reply(open_request *r, kaon_event *event) {
-    bool by_model = event->finish == KAON_FINISH_STOP;
-    bool may_stop = (by_model || event->finish == KAON_FINISH_LENGTH) && r->n_generated > r->min_tokens;
+    bool is_stopped = event->finish == KAON_FINISH_STOP;
+    bool by_model = is_stopped && is_among(r->eos_tokens, event->tokens[event->n_tokens - 1].token);
+    bool may_stop = (is_stopped || event->finish == KAON_FINISH_LENGTH) && r->n_generated > r->min_tokens;
     event->stop_string = reply_stream_finish(r->reply, by_model ? REPLY_ENDED : REPLY_CUT_OFF, may_stop);
     if (event->stop_string)
         event->finish = KAON_FINISH_STOP;

@@ -11,8 +11,9 @@ typedef struct {
 
 typedef struct open_request {
     sequence seq;
-    text_stream *stream; /* without a format */
-    reply_stream *reply; /* with one */
+    text_stream *stream;          /* without a format */
+    reply_stream *reply;          /* with one */
+    const token_list *eos_tokens; /* the model's own; a client's stop token cuts a reply off */
     int32_t min_tokens;
     int32_t n_generated; /* handed to the sink, which a stop may leave short of the sequence */
     request_times times;
@@ -30,7 +31,7 @@ bool request_check(const step_limits *limits, const kaon_request *request, kaon_
 bool request_check_tokens(const char *field, const int32_t *tokens, int32_t n, int32_t vocab_size,
                           kaon_error *err);
 
-/* Copies a request that has passed the check. */
+/* Copies a request that has passed the check, and borrows the text. */
 open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request,
                           const reply_format *format);
 void request_free(open_request *r);

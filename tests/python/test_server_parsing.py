@@ -92,10 +92,15 @@ def test_a_cut_off_call_is_not_called_complete(model):
     assert reply.calls[1][1].endswith('"abc'), "closing the JSON would let a client run half a call"
 
 
-def test_a_call_that_the_model_leaves_as_broken_json_is_cut_off_too(build_dir):
-    text = scripted.reply_text("", "", [WRITE], "json").partition("print")[0]
-    with scripted.serve(build_dir, layout="json") as server, server.client() as client:
-        reply = ask_both_ways(client, say(text), tools=TOOLS)
+def test_a_reply_that_ends_inside_a_value_is_cut_off_too(model):
+    reply = model.says(model.text("", "", [WRITE]).partition("(")[0])
+    assert (reply.calls, reply.finish_reason) == ([("write", '{"path": "a.py", "text": "print')], "length")
+
+
+@pytest.mark.parametrize("place", [".py", "$"], ids=["in a value", "between values"])
+def test_a_clients_stop_token_completes_no_call(model, place):
+    text = model.text("", "", [WRITE]).replace("<parameter=text", "$").replace('"text', "$")
+    reply = model.says(text.replace(place, "$"), stop_token_ids=ids_of("$"))
     assert ([name for name, _ in reply.calls], reply.finish_reason) == (["write"], "length")
 
 

@@ -90,9 +90,7 @@ static bool scan_closed_end(const call_reader *r, scan *in, bool starts_line, se
 
 /* The model has left out the value's closing tag. */
 static bool scan_open_end(const call_reader *r, scan *in, bool starts_line, sequel *next) {
-    if (!scan_has_byte(in))
-        return scan_sequel(r, in, next);
-    if (*in->at != '<')
+    if (!scan_has_byte(in) || *in->at != '<')
         return false;
     if (sees_last_tags(r, in, starts_line && !r->xml.n_quoted))
         return scan_sequel(r, in, next);
@@ -107,6 +105,11 @@ static bool scan_value_end(const call_reader *r, scan *in, sequel *next) {
 }
 
 static body_status step(call_reader *r, scan *in) {
+    /* No tag says that the value is whole, and an agent would write half a file. */
+    if (in->is_whole && !scan_left(in)) {
+        call_abandon(&r->writer);
+        return BODY_OVER;
+    }
     sequel next;
     if (scan_value_end(r, in, &next) && !in->starved)
         return go_on(r, next);

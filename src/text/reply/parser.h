@@ -5,7 +5,7 @@
 typedef struct reply_parser reply_parser;
 
 typedef enum {
-    REPLY_ENDED,   /* by the model, so a call that lacks its closing markers is complete */
+    REPLY_ENDED,   /* by the model, so a call whose values are closed needs no closing markers */
     REPLY_CUT_OFF, /* from outside */
 } reply_ending;
 

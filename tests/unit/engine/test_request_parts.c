@@ -204,10 +204,10 @@ static void only_the_model_can_end_an_open_call(void **state) {
     e.is_cancelled = true;
     e.finish = KAON_FINISH_CANCELLED;
     expect(*state, e);
-    expect(*state, (example){.reply = "<tool_call><function=f><parameter=a>x" END,
+    expect(*state, (example){.reply = "<tool_call><function=f><parameter=a>x</parameter>" END,
                              .arguments = "{\"a\": \"x\"}",
                              .finish = KAON_FINISH_STOP,
-                             .n_tokens = 28,
+                             .n_tokens = 40,
                              .n_complete_calls = 1});
 }
 

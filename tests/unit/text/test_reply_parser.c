@@ -136,7 +136,6 @@ static void missing_closing_markers_are_supplied(void **state) {
     EXPECT_XML({OPEN("write") ARG("text", "a") "</function>\n", wrote},
                {OPEN("write") ARG("text", "a") "</tool_call>", wrote},
                {OPEN("write") ARG("text", "a"), wrote}, {OPEN("write") "<parameter=text>\na\n" CLOSE, wrote},
-               {OPEN("write") "<parameter=text>\na\n", wrote}, {OPEN("write") "<parameter=text>\na", wrote},
                {"<tool_call><function=write><parameter=text>a</parameter></function></tool_call>", wrote},
                {OPEN("write") "<parameter=text>\n</parameter>\n" CLOSE, WROTE("")},
                {OPEN("write") "<parameter=n>\n1\n" ARG("text", "a") CLOSE,
@@ -202,6 +201,14 @@ static void json_that_breaks_halfway_is_no_complete_call(void **state) {
                  "C[write]A[{\"text\": \"a ]T[b\" c\"}" JSON_CLOSE "]"},
                 {JSON_OPEN("write") "{\"text\": \"a", "C[write]A[{\"text\": \"a]"},
                 {JSON_OPEN("ping") "{\"a\": [1,", "C[ping]A[{\"a\": \"[1,]"});
+}
+
+static void a_reply_that_ends_inside_a_value_is_no_complete_call(void **state) {
+    (void)state;
+    EXPECT_XML({OPEN("write") "<parameter=text>\na", "C[write]A[{\"text\": \"a]"},
+               {OPEN("write") "<parameter=text>\na\n", "C[write]A[{\"text\": \"a\\n]"},
+               {OPEN("write") "<parameter=text>\n", "C[write]A[{\"text\": \"]"},
+               {OPEN("write") "<parameter=n>\n12", "C[write]A[{\"n\": 12]"});
 }
 
 static void a_cut_off_call_has_no_end(void **state) {
@@ -284,6 +291,7 @@ int main(void) {
         cmocka_unit_test(broken_markup_comes_back_as_text),
         cmocka_unit_test(json_bodies_may_take_other_shapes),
         cmocka_unit_test(json_that_breaks_halfway_is_no_complete_call),
+        cmocka_unit_test(a_reply_that_ends_inside_a_value_is_no_complete_call),
         cmocka_unit_test(a_cut_off_call_has_no_end),
         cmocka_unit_test(values_take_the_type_of_their_schema),
     };
