@@ -51,7 +51,8 @@ static bool take_token(open_request *r, buffer *text, kaon_event *event) {
         return true;
     event->stop_string = r->reply ? reply_stream_push(r->reply, token, may_stop)
                                   : text_stream_push(r->stream, text, token, may_stop);
-    return event->stop_string != NULL;
+    /* Not at the call's end: the model's end token mostly comes next, and only that leaves a checkpoint. */
+    return event->stop_string || (may_stop && r->reply && reply_stream_has_overrun(r->reply));
 }
 
 static engine_event with_text(open_request *r, buffer *text, kaon_event event) {

@@ -90,6 +90,7 @@ static bool set_prompt_and_format(call *c, const conversation *v, kaon_error *er
     if (ok) {
         reply_syntax syntax = engine_get_text(c->service->engine)->syntax;
         reply_format format = reply_format_for(syntax, text.data, text.len, shown_tools(v));
+        format.one_call = v->one_call;
         json_incref((json_t *)format.tools);
         g->format = xmemdup(&format, sizeof format);
     }
@@ -101,14 +102,13 @@ bool conversation_prepare(call *c, const conversation *v, kaon_error *err) {
     if (!set_prompt_and_format(c, v, err))
         return false;
     const reply_format *format = c->generation.format;
-    /* A reply that can hold no reasoning or no call keeps any limit on them. */
+    /* A reply that can hold no reasoning keeps any limit on it. */
     reply_demands demands = {
         .format = *format,
         .reasoning_budget = format->syntax.reasoning ? v->reasoning_budget : -1,
         .schema = v->schema,
         .calls = v->calls,
         .function = v->function,
-        .one_call = v->one_call && format->tools && format->syntax.calls,
     };
     return enforce_demands(c, &demands, v->fields->schema, v->fields->budget, err);
 }

@@ -6,9 +6,7 @@
 static const char *ending_demand(const reply_demands *demands, const char *schema_field) {
     if (demands->calls != CALLS_AUTO)
         return "tool_choice";
-    if (demands->schema)
-        return schema_field;
-    return demands->one_call ? "a limit of one tool call" : NULL;
+    return demands->schema ? schema_field : NULL;
 }
 
 static bool check_may_end(const kaon_request *settings, const char *demand, kaon_error *err) {

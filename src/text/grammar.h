@@ -21,7 +21,6 @@ typedef struct {
     const json_t *schema; /* of the answer, or NULL. With tools and CALLS_AUTO, calls may take its place */
     call_demand calls;
     const char *function; /* for CALLS_NAMED */
-    bool one_call;        /* the reply ends after its first call */
 } reply_demands;
 
 typedef struct grammar grammar;

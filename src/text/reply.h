@@ -44,6 +44,7 @@ typedef struct {
     bool starts_in_reasoning; /* the prompt has opened the reasoning */
     bool may_reason;          /* else the prompt has closed it, or the answer has begun */
     const json_t *tools;      /* in OpenAI's form; with NULL, nothing is a call */
+    bool one_call;            /* whatever follows the first call is dropped, and ends the reply */
 } reply_format;
 
 /* `prompt` is the rendered text. The reply continues its last turn. */

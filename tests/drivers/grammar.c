@@ -226,14 +226,14 @@ static json_t *answer(session *s, grammar_compiler *compiler) {
     s->demands = (reply_demands){
         .format = {.starts_in_reasoning = !strcmp(thinking, "open"),
                    .may_reason = *thinking,
-                   .tools = json_member(s->request, "tools")},
+                   .tools = json_member(s->request, "tools"),
+                   .one_call = json_is_true(json_member(s->request, "one_call"))},
         .reasoning_budget = number_of(s, "budget", -1),
         .schema = json_member(s->request, "schema"),
         .calls = *text_of(s, "function") ? CALLS_NAMED
                  : *calls                ? CALLS_REQUIRED
                                          : CALLS_AUTO,
         .function = text_of(s, "function"),
-        .one_call = json_is_true(json_member(s->request, "one_call")),
     };
     kaon_error err;
     bool is_plain = !strcmp(syntax, "none");

@@ -127,6 +127,29 @@ def test_imperfect_call_markup_neither_leaks_nor_is_swallowed(model):
     assert (reply.calls, reply.finish_reason) == ([], "stop")
 
 
+def test_a_limit_of_one_call_ends_the_reply_one_token_after_it(model):
+    """That token is the model's end, or the first of what is dropped."""
+    first = model.text("Hm.", "So.", [WRITE])
+    for rest in ["", "\n" + model.call(*SEEK), " and more"]:
+        reply = model.says(first + rest, parallel_tool_calls=False)
+        assert (reply.content, reply.parsed_calls, reply.finish_reason) == ("So.", [WRITE], "tool_calls")
+        assert reply.usage.completion_tokens == len(ids_of(first)) + 1
+
+
+def test_a_quoted_call_does_not_count_toward_the_limit(model):
+    quoting = ("write", {"path": "a.md", "text": model.call(*SEEK) + "\nis a call."})
+    thought = f"Not {model.call('other', {})} but write."
+    reply = model.says(model.text(thought, "", [quoting, SEEK]), parallel_tool_calls=False)
+    assert (reply.reasoning, reply.parsed_calls, reply.finish_reason) == (thought, [quoting], "tool_calls")
+
+
+def test_a_limit_of_one_call_goes_with_the_length_options(model):
+    limited = partial(model.says, parallel_tool_calls=False, max_tokens=400)
+    assert limited(model.text("", "No call."), ignore_eos=True).usage.completion_tokens == 400
+    reply = limited(model.text("", "", [SEEK] * 3), min_tokens=200)
+    assert (reply.parsed_calls, reply.usage.completion_tokens) == ([SEEK], 201)
+
+
 def test_without_tools_nothing_is_a_call(model):
     markup = model.call(*SEEK)
     for options in [{"tools": None}, {"tool_choice": "none"}]:

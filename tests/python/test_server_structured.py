@@ -127,6 +127,14 @@ def test_parallel_tool_calls_false_ends_the_reply_after_one(client):
     assert (one.calls, one.finish_reason) == (both.calls[:1], "tool_calls")
 
 
+def test_a_reply_limited_to_one_call_leaves_its_checkpoint(client):
+    options = GREEDY | {"tools": TOOLS, "parallel_tool_calls": False, "cache_salt": "one call"}
+    messages = [user("Call paint with colour=[[blue]]")]
+    calling = ask(client, messages, **options)
+    answer = ask(client, [*messages, calling.message, *calling.results("done")], **options)
+    assert answer.usage.prompt_tokens_details.cached_tokens == calling.usage.total_tokens - 1
+
+
 def test_a_thinking_budget_ends_the_reasoning_in_each_spelling(client):
     messages = [user("Repeat this:\nGood morning.")]
     free = ask(client, messages, **GREEDY)
@@ -195,4 +203,4 @@ def test_forced_acceptance_enforces_nothing(build_dir):
     with scripted.serve(build_dir, layout="xml", n_drafts=3, forced_acceptance_length=2.5) as forced:
         for options in [{"response_format": FORMAT}, {"thinking_token_budget": 5}]:
             assert "forces the acceptance" in refusal(forced, **options)["message"]
-        assert forced.ask(CHAT, messages=say("x"), tools=TOOLS)["choices"]
+        assert forced.ask(CHAT, messages=say("x"), tools=TOOLS, parallel_tool_calls=False)["choices"]

@@ -346,12 +346,8 @@ def test_calls_may_take_an_answers_place(ask):
     assert not ask(text='"<tool_call>"', **demands)["ends"]
 
 
-def test_a_free_reply_ends_after_its_one_call(ask):
-    demands = {"tools": tools_of(f=record(a=STRING)), "one_call": True}
-    first = "Sure.\n" + xml_call("f", a="</tool_call>")
-    answer = ask(text=first, **demands)
-    assert answer["ends"] and answer["free"][-2:] == [1, 0]
-    assert ask(text=first + "\n" + xml_call("f"), **demands)["taken"] == answer["tokens"]
+def test_a_limit_of_one_call_needs_no_masks(ask):
+    assert ask(tools=tools_of(f=record(a=STRING)), one_call=True, thinking="open")["unguided"]
 
 
 def test_the_answer_follows_free_reasoning(ask):

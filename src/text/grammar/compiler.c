@@ -73,7 +73,7 @@ static bool check_demands(const grammar_compiler *c, const reply_demands *d, kao
                             "see --tool-call-parser");
     if (d->calls != CALLS_AUTO && (!d->format.tools || (d->calls == CALLS_NAMED && !d->function)))
         return refuse_field(err, "calls", "a call is demanded, but no tool is declared");
-    if ((d->schema || d->calls != CALLS_AUTO || d->one_call) && c->vocabulary.eos_tokens.n == 0)
+    if ((d->schema || d->calls != CALLS_AUTO) && c->vocabulary.eos_tokens.n == 0)
         return refuse_field(err, d->schema ? "schema" : "calls",
                             "the model has no end token to finish the reply with");
     return true;
@@ -93,7 +93,7 @@ static void describe(buffer *out, const reply_demands *d) {
     json_t *all = json_pack(
         "[bb ss iss ib s? O? O?]", f->starts_in_reasoning, f->may_reason, reasoning ? reasoning->open : "",
         reasoning ? reasoning->close : "", calls ? (int)calls->layout : -1, calls ? calls->open : "",
-        calls ? calls->close : "", (int)d->calls, d->one_call, d->calls == CALLS_NAMED ? d->function : NULL,
+        calls ? calls->close : "", (int)d->calls, f->one_call, d->calls == CALLS_NAMED ? d->function : NULL,
         is_forced ? NULL : d->schema, calls && (is_forced || d->schema) ? f->tools : NULL);
     if (all)
         json_dump_callback(all, append_json, out, JSON_COMPACT);
@@ -135,7 +135,7 @@ static shared_rules *build(grammar_compiler *c, uint64_t key, buffer description
 
 static bool needs_guide(const reply_demands *d) {
     const reply_format *f = &d->format;
-    return d->schema || d->calls != CALLS_AUTO || (d->one_call && f->tools && f->syntax.calls) ||
+    return d->schema || d->calls != CALLS_AUTO ||
            (d->reasoning_budget >= 0 && (f->starts_in_reasoning || f->may_reason));
 }
 

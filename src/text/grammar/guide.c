@@ -15,7 +15,7 @@ typedef struct {
     reply_phase phase;
     int32_t n_reasoned;
     int32_t n_marker_tokens; /* of the marker that is being forced */
-    int32_t marker_state, char_state, call_state;
+    int32_t marker_state, char_state;
     thread_span threads; /* of a bound answer */
 } reply_position;
 
@@ -100,9 +100,7 @@ static void write_mask(reply_guide *g, uint32_t *mask) {
     const reply_rules *r = g->rules;
     const reply_vocabulary *v = g->vocabulary;
     memset(mask, 0, mask_words(v->vocab_size) * sizeof *mask);
-    if (accepts(r->first_call, g->at.call_state)) {
-        allow_end(g, mask);
-    } else if (forced_token(g) >= 0) {
+    if (forced_token(g) >= 0) {
         mask_allow(mask, forced_token(g));
     } else if (is_over_budget(g)) {
         mask_add_inside(v->masks, mask, (open_text){.automaton = r->characters, .state = g->at.char_state});
@@ -207,25 +205,17 @@ static bool pass_text(reply_guide *g, int32_t token, const char *bytes, size_t l
 
 /* It only adds to the matcher, and on failure leaves the position alone. */
 static bool pass(reply_guide *g, int32_t token) {
-    if (accepts(g->rules->first_call, g->at.call_state))
-        return is_end_token(g, token);
     if (token < 0 || token >= g->vocabulary->vocab_size)
         return false;
     size_t len;
     const char *bytes = tokenizer_bytes(g->vocabulary->tokenizer, token, &len);
-    if (!pass_text(g, token, bytes, len))
-        return false;
-    if (g->rules->first_call)
-        g->at.call_state = automaton_run(g->rules->first_call, g->at.call_state, bytes, len);
-    return true;
+    return pass_text(g, token, bytes, len);
 }
 
 static int32_t count_free(const token_guide *guide) {
     const reply_guide *g = (const reply_guide *)guide;
-    if (is_bound(g) || is_over_budget(g) || accepts(g->rules->first_call, g->at.call_state))
+    if (is_bound(g) || is_over_budget(g))
         return 0;
-    if (g->rules->first_call)
-        return 1;
     if (g->at.phase == ANSWERING || g->budget < 0)
         return INT32_MAX;
     return (int32_t)min_i64((int64_t)g->budget - g->at.n_reasoned + (g->at.phase == MAY_OPEN), INT32_MAX);
@@ -265,7 +255,7 @@ token_guide *reply_guide_new(const reply_rules *rules, const reply_vocabulary *v
                        .rules = rules,
                        .vocabulary = v,
                        .budget = budget,
-                       .at = {.marker_state = STATE_START, .call_state = STATE_START}};
+                       .at = {.marker_state = STATE_START}};
     matcher_init(&g->matcher, &rules->rules);
     begin_answer(g, rules->answer);
     if (rules->starts_in_reasoning)

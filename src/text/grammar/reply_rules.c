@@ -25,9 +25,9 @@ typedef struct {
     rule_set *rules;
     const reply_vocabulary *vocabulary;
     const reply_demands *demands;
-    const call_form *calls;       /* NULL if nothing is a call */
-    char *call_open, *call_close; /* as patterns */
-    buffer unspellable;           /* a pattern for the bytes that have no token */
+    const call_form *calls; /* NULL if nothing is a call */
+    char *call_open;        /* as a pattern */
+    buffer unspellable;     /* a pattern for the bytes that have no token */
     GROWING(callable) callables;
     int32_t value;
     effort *effort;
@@ -124,7 +124,7 @@ static int32_t add_call(reply_builder *b) {
 
 static int32_t add_calls(reply_builder *b) {
     int32_t call = add_call(b);
-    if (b->demands->one_call || b->demands->calls == CALLS_NAMED)
+    if (b->demands->format.one_call || b->demands->calls == CALLS_NAMED)
         return call;
     int32_t more = rules_add(b->rules, RULE_WORDS);
     int32_t calls =
@@ -226,13 +226,6 @@ static bool add_reasoning(reply_builder *b, const reasoning_form *form) {
            encode_marker(b, &r->close_tokens, form->close);
 }
 
-static bool add_first_call(reply_builder *b) {
-    const char *body = b->calls->layout == CALL_XML ? "<function=[^]*</function>" : "\\{[^]*\\}";
-    automaton *a = pattern_compile_printf(SPELL_BYTE, b->effort, "%s" BLANKS "%s" BLANKS "%s", b->call_open,
-                                          body, b->call_close);
-    return (b->out->first_call = rule_set_keep(b->rules, a)) != NULL;
-}
-
 /* The widest tables take milliseconds, which are better spent here than on the engine's thread. */
 static void prepare_masks(const reply_builder *b) {
     mask_maker *masks = b->vocabulary->masks;
@@ -258,18 +251,16 @@ bool reply_rules_build(reply_rules *out, const reply_vocabulary *v, const reply_
                        .demands = demands,
                        .calls = calls,
                        .call_open = calls ? pattern_quote(calls->open) : NULL,
-                       .call_close = calls ? pattern_quote(calls->close) : NULL,
                        .value = NO_RULE,
                        .effort = e};
     out->answer = out->answer_after_reasoning = NO_RULE;
     bool is_bound = demands->schema || demands->calls != CALLS_AUTO;
-    bool ok = is_bound ? add_answer(&b) : !(calls && demands->one_call) || add_first_call(&b);
+    bool ok = !is_bound || add_answer(&b);
     if (ok && format->syntax.reasoning && (format->starts_in_reasoning || format->may_reason))
         ok = add_reasoning(&b, format->syntax.reasoning);
     if (ok && is_bound)
         prepare_masks(&b);
     free(b.call_open);
-    free(b.call_close);
     free(b.callables.at);
     buffer_free(&b.unspellable);
     return ok;

@@ -17,7 +17,6 @@ typedef struct {
     const automaton *opening;             /* accepts if a free reply has begun to reason */
     const automaton *reasoning;           /* accepts once the reasoning is over */
     const automaton *characters;          /* UTF-8 */
-    const automaton *first_call;          /* accepts once a free reply has made the one call that it may */
     token_list open_tokens, close_tokens; /* of the reasoning */
     bool starts_in_reasoning;
 } reply_rules;

@@ -6,7 +6,7 @@
 
 static const layout_reader *const LAYOUTS[] = {[CALL_XML] = &XML_READER, [CALL_JSON] = &JSON_READER};
 
-typedef enum { AT_START, IN_REASONING, IN_TEXT, IN_CALL, AFTER_CALL } parser_state;
+typedef enum { AT_START, IN_REASONING, IN_TEXT, IN_CALL, AFTER_CALL, AFTER_LAST_CALL, OVERRUN } parser_state;
 
 struct reply_parser {
     const reasoning_form *reasoning; /* while its closing marker is still to come */
@@ -14,7 +14,7 @@ struct reply_parser {
     call_reader call;
     reply_parts *out;
     parser_state state;
-    bool starts_in_reasoning;
+    bool starts_in_reasoning, one_call;
     bool skips_line_breaks; /* those that follow a marker */
     bool follows_call;      /* with only white space since */
     bool has_text;
@@ -32,7 +32,8 @@ reply_parser *reply_parser_new(const reply_format *format, reply_parts *out) {
                         .call = {.form = calls, .tools = format->tools, .writer.out = out},
                         .out = out,
                         .state = reasons ? AT_START : IN_TEXT,
-                        .starts_in_reasoning = reasons && format->starts_in_reasoning};
+                        .starts_in_reasoning = reasons && format->starts_in_reasoning,
+                        .one_call = format->one_call};
     return p;
 }
 
@@ -46,6 +47,10 @@ void reply_parser_free(reply_parser *p) {
 
 bool reply_parser_is_reasoning(const reply_parser *p) {
     return p->state == IN_REASONING || (p->state == AT_START && p->starts_in_reasoning);
+}
+
+bool reply_parser_has_overrun(const reply_parser *p) {
+    return p->state == OVERRUN;
 }
 
 static bool holds(const char *markup, const char *bytes, size_t len) {
@@ -143,7 +148,12 @@ static void step_in_prose(reply_parser *p, scan *in) {
 static void step_after_call(reply_parser *p, scan *in) {
     scan_tag(in, p->call.form->close);
     if (!in->starved)
-        p->state = IN_TEXT;
+        p->state = p->one_call ? AFTER_LAST_CALL : IN_TEXT;
+}
+
+static void drop_rest(reply_parser *p, scan *in) {
+    in->at = in->end;
+    p->state = OVERRUN;
 }
 
 static void step(reply_parser *p, scan *in) {
@@ -153,6 +163,8 @@ static void step(reply_parser *p, scan *in) {
         follow_body(p, p->layout->step(&p->call, in));
     else if (p->state == AFTER_CALL)
         step_after_call(p, in);
+    else if (p->state == AFTER_LAST_CALL || p->state == OVERRUN)
+        drop_rest(p, in);
     else
         step_in_prose(p, in);
 }

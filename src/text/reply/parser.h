@@ -19,5 +19,7 @@ void reply_parser_push(reply_parser *p, const char *bytes, size_t len);
 void reply_parser_finish(reply_parser *p, reply_ending ending);
 
 bool reply_parser_is_reasoning(const reply_parser *p);
+/* Whether bytes have come after the one call that the format allows. */
+bool reply_parser_has_overrun(const reply_parser *p);
 /* Whether a token with these bytes is markup, or a piece of it, and so must not be skipped as special. */
 bool reply_parser_needs(const reply_parser *p, const char *bytes, size_t len);

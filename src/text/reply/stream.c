@@ -73,6 +73,10 @@ const char *reply_stream_finish(reply_stream *s, reply_ending ending, bool may_s
     return stop;
 }
 
+bool reply_stream_has_overrun(const reply_stream *s) {
+    return reply_parser_has_overrun(s->parser);
+}
+
 reply_news reply_stream_take(reply_stream *s) {
     reply_parts spare = s->taken;
     s->taken = s->certain;

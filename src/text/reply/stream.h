@@ -15,6 +15,9 @@ void reply_stream_free(reply_stream *s);
 const char *reply_stream_push(reply_stream *s, int32_t token, bool may_stop);
 const char *reply_stream_finish(reply_stream *s, reply_ending ending, bool may_stop);
 
+/* Whether the model has gone on after the one call that the format allows. */
+bool reply_stream_has_overrun(const reply_stream *s);
+
 typedef struct {
     const reply_parts *parts;   /* until the stream's next call */
     int32_t n_reasoning_tokens; /* its markers included */
