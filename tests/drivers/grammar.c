@@ -1,7 +1,8 @@
 /* drive_grammar FOLDER VOCAB_SIZE END_TOKEN: answers each JSON line of standard input with one line.
  * A request holds demands: "schema", "tools", "calls", "function", "one_call", "budget", "syntax" (a form of
  * calls) and "thinking" ("open", "may" or absent). With them,
- *   "text"          -> {"taken", "ends", "free", "mask_us"}: how far the text's tokens are allowed
+ *   "text"          -> {"taken", "ends", "free", "mask_us"}: how far the text's tokens are allowed;
+ *                      if it may end there, also "reply", as the reply parser reads it
  *   "walks", "seed" -> {"replies"}: random replies under the masks, as the reply parser reads them
  * "drafts" asks for so many further masks at each token. With "audit", each mask must equal what advancing
  * allows, for every token, and each draft's mask the one that advancing leads to. */
@@ -210,6 +211,10 @@ static json_t *run(session *s) {
         tokenizer_encode(s->tokenizer, &tokens, json_string_value(text), json_string_length(text), false,
                          &err);
         json_t *result = follow(s, &tokens);
+        if (json_is_true(json_member(result, "ends"))) {
+            token_list_push(&tokens, s->end_token);
+            json_object_set_new(result, "reply", read_back(s, &tokens, true));
+        }
         token_list_free(&tokens);
         return result;
     }

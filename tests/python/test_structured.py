@@ -315,6 +315,70 @@ def test_forced_calls_read_back_valid(ask, syntax):
     ask(walks=2, max_tokens=40, audit=True, drafts=2, function="ranged", **demands)
 
 
+SCRAPS = [
+    "\n",
+    "\n",
+    "\r",
+    " ",
+    "<",
+    ">",
+    "</",
+    "parameter",
+    "function",
+    "=",
+    "<parameter=b>",
+    "</parameter>",
+]
+SCRAPS += ["<tool_call>", "</tool_call>", "</function>", "</think>", "7", "None", "true", "[", "]", '"', "\\"]
+RAW_VALUES = {
+    "string": STRING,
+    "union": {"type": ["string", "integer", "null", "boolean", "array"]},
+    "nested": several(STRING, 1),
+    "referred": {"$ref": "#/$defs/a%20b"},
+}
+
+
+@pytest.mark.parametrize("name", RAW_VALUES)
+def test_whatever_a_forced_xml_call_may_hold_is_read_back_as_written(ask, name):
+    schema = record(a=RAW_VALUES[name], b=INTEGER) | {"$defs": {"a b": {"enum": ["7", "None", "[]", "<"]}}}
+    rng, n_taken = random.Random(name), 0
+    for value in SCRAPS + ["".join(rng.choices(SCRAPS, k=rng.randint(0, 5))) for _ in range(150)]:
+        written = json.dumps([value]) if name == "nested" else value
+        calls = xml_call("f", a=written, b=1) + "\n" + xml_call("f", b=1, a=written)
+        answer = ask(tools=tools_of(f=schema), calls="required", text=calls)
+        if answer["ends"]:
+            n_taken += 1
+            (_, first), (_, second) = calls_in(answer["reply"])
+            checks.require_valid(schema, first)
+            read = json.loads(first)["a"]
+            assert json.loads(second) == {"a": read, "b": 1}
+            assert read == value or (
+                name != "string" and read == json.loads("null" if written == "None" else written)
+            )
+    assert n_taken >= 3
+
+
+def test_unlisted_arguments_get_their_type_through_a_reference(ask):
+    schema = {"$ref": "#/$defs/a", "$defs": {"a": {"additionalProperties": {"enum": ["7"]}}}}
+    reply = ask(tools=tools_of(f=schema), function="f", text=xml_call("f", k=7))["reply"]
+    assert calls_in(reply) == [["f", '{"k": "7"}']]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        xml_call("f", a=1, **{"k" * 600: 2}),
+        f'<tool_call>\n{{"name": "f", "arguments": {{"a": 1, "{"k" * 600}": 2}}}}\n</tool_call>',
+    ],
+    ids=["qwen3_coder", "hermes"],
+)
+def test_a_key_too_long_to_read_leaves_its_call_incomplete(ask, call):
+    tools = tools_of(f={"type": "object", "additionalProperties": INTEGER})
+    syntax = "qwen3_coder" if "<function" in call else "hermes"
+    kinds = [kind for kind, _ in ask(tools=tools, function="f", syntax=syntax, text=call)["reply"]["parts"]]
+    assert "call" in kinds and "end" not in kinds
+
+
 def test_calls_are_taken_as_the_templates_write_them(ask):
     tools = tools_of(**ARGUMENTS)
     call = xml_call("typed", n=-3, s='a "b"\n<c>\n', b="True", e="7", o='{"k": "v"}')

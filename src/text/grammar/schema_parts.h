@@ -3,6 +3,7 @@
 #include "text/grammar/hashing.h"
 #include "text/grammar/pattern.h"
 #include "text/grammar/schema.h"
+#include "text/schema_reference.h"
 
 enum {
     TYPE_NULL = 1,
@@ -53,7 +54,6 @@ typedef struct {
 
 /* schema_check.c: refuses what cannot be enforced. The rest may then trust each keyword's form. */
 bool schema_check(schema_compiler *c);
-const json_t *schema_resolve(const json_t *root, const json_t *reference);
 unsigned schema_types_named(const json_t *type); /* 0 for a bad name */
 /* Puts the schema's place and keyword before the error's message, and is false. */
 bool schema_blame(const schema_compiler *c, const json_t *schema, const char *keyword);

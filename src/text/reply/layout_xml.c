@@ -6,13 +6,18 @@
 #define PARAMETER "<parameter="
 #define PARAMETER_END "</parameter>"
 
+static span scan_name(scan *in) {
+    span name = {in->at, 0};
+    for (; name.len < MAX_NAME_BYTES && scan_has_byte(in) && !strchr("<>\n", *in->at); in->at++)
+        name.len++;
+    return name;
+}
+
 static bool scan_element(scan *in, const char *opening, span *name) {
     const char *from = in->at;
     if (!scan_tag(in, opening))
         return false;
-    *name = (span){in->at, 0};
-    for (; name->len < MAX_NAME_BYTES && scan_has_byte(in) && !strchr("<>\n", *in->at); in->at++)
-        name->len++;
+    *name = scan_name(in);
     return (name->len && scan_text(in, ">")) || scan_undo(in, from);
 }
 
@@ -104,15 +109,22 @@ static bool scan_value_end(const call_reader *r, scan *in, sequel *next) {
            scan_undo(in, from);
 }
 
+static bool sees_endless_key(scan *in) {
+    const char *from = in->at;
+    bool found = scan_text(in, "\n" PARAMETER_END "\n" PARAMETER) && scan_name(in).len == MAX_NAME_BYTES;
+    in->at = from;
+    return found;
+}
+
 static body_status step(call_reader *r, scan *in) {
-    /* No tag says that the value is whole, and an agent would write half a file. */
-    if (in->is_whole && !scan_left(in)) {
-        call_abandon(&r->writer);
-        return BODY_OVER;
-    }
     sequel next;
     if (scan_value_end(r, in, &next) && !in->starved)
         return go_on(r, next);
+    /* The value is not known to be whole, and an agent would write half a file. */
+    if ((in->is_whole && !scan_left(in)) || sees_endless_key(in)) {
+        call_abandon(&r->writer);
+        return BODY_OVER;
+    }
     const char *from = in->at;
     bool opens = scan_text(in, PARAMETER) || scan_text(in, FUNCTION);
     bool closes = !opens && (scan_text(in, PARAMETER_END) || scan_text(in, FUNCTION_END));

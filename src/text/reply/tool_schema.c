@@ -1,10 +1,9 @@
 #include "text/reply/tool_schema.h"
 
-#include "base/buffer.h"
 #include "base/numbers.h"
+#include "text/schema_reference.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* References may form a cycle and lists may be huge, so a walk takes only so many steps. What it has not
  * reached by then rules nothing out. */
@@ -34,32 +33,9 @@ const json_t *tool_find(const json_t *tools, span name) {
     return NULL;
 }
 
-/* Follows one step of a JSON pointer, and moves past it. */
-static const json_t *descend(const json_t *node, const char **pointer) {
-    buffer step = {0};
-    buffer_puts(&step, "");
-    const char *at = *pointer + 1;
-    for (; *at && *at != '/'; at++) {
-        if (at[0] == '~' && (at[1] == '0' || at[1] == '1'))
-            buffer_puts(&step, *++at == '0' ? "~" : "/");
-        else
-            buffer_putc(&step, *at);
-    }
-    *pointer = at;
-    node = json_is_array(node) ? json_array_get(node, strtoul(step.data, NULL, 10))
-                               : json_object_get(node, step.data);
-    buffer_free(&step);
-    return node;
-}
-
 static const json_t *referred_to(const walk *w, const json_t *schema) {
-    const char *pointer = json_string_value(json_member(schema, "$ref"));
-    if (!pointer || strnlen(pointer, MAX_NAME_BYTES) == MAX_NAME_BYTES || *pointer++ != '#')
-        return NULL;
-    const json_t *node = w->root;
-    while (node && *pointer == '/')
-        node = descend(node, &pointer);
-    return *pointer ? NULL : node;
+    const json_t *reference = json_member(schema, "$ref");
+    return json_string_length(reference) < MAX_NAME_BYTES ? schema_resolve(w->root, reference) : NULL;
 }
 
 static unsigned kinds_named(walk *w, const json_t *name) {
@@ -150,11 +126,18 @@ static unsigned collect_property(walk *w, const json_t *schema) {
     return kinds;
 }
 
+static unsigned unlisted_kinds(walk *w, const json_t *schema) {
+    if (!may_enter(w, schema))
+        return FITS_ANY;
+    unsigned kinds = value_kinds(w, json_member(schema, "additionalProperties"));
+    return kinds & through_parts(w, schema, unlisted_kinds);
+}
+
 static unsigned walk_argument(walk *w, const json_t *function) {
     w->root = json_member(function, "parameters");
     w->steps_left = MAX_STEPS;
     unsigned kinds = collect_property(w, w->root);
-    return w->declared ? kinds : value_kinds(w, json_member(w->root, "additionalProperties"));
+    return w->declared ? kinds : unlisted_kinds(w, w->root);
 }
 
 bool tool_declares(const json_t *function, span key) {
