@@ -1,6 +1,7 @@
 #include "text/chat_messages.h"
 
 #include "base/numbers.h"
+#include "text/chat_results.h"
 #include "text/jinja/jinja.h"
 #include "text/unicode.h"
 
@@ -331,5 +332,6 @@ json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, kaon_
         ok = add_message(each, json_array_get(messages, i), tools, err) || at_place(err, "messages[%zu]", i);
     json_t *merged = ok ? merge_leading_system(each) : NULL;
     json_decref(each);
+    chat_order_results(merged);
     return merged;
 }

@@ -100,7 +100,6 @@ def random_answer(rng, tools, turn, texts):
         function = {"name": rng.choice(tools)["function"]["name"], "arguments": random_object(rng, 2, texts)}
         calls.append({"id": f"id{turn:06}{i}", "type": "function", "function": function})
         results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": random_text(rng, texts)})
-    rng.shuffle(results)
     return [answer | {"tool_calls": calls} if calls else answer, *results]
 
 

@@ -110,7 +110,7 @@ def as_chat(r, c):
             function = {"name": call.name, "arguments": dump(r, call.arguments)}
             made = {"id": call.id, "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(made)
-        for call in turn.calls:
+        for call in r.sample(turn.calls, len(turn.calls)):
             messages.append({"role": "tool", "tool_call_id": call.id, "content": content(r, call.result)})
     body = {"messages": messages, "max_tokens": 1, "reasoning_effort": c.effort}
     if c.effort == "none":
@@ -139,7 +139,7 @@ def as_messages(r, c):
             messages.append({"role": turn.role, "content": content(r, turn.texts)})
         results = [
             {"type": "tool_result", "tool_use_id": call.id, "content": content(r, call.result)}
-            for call in turn.calls
+            for call in r.sample(turn.calls, len(turn.calls))
         ]
         if results:
             messages.append({"role": "user", "content": results})
@@ -172,7 +172,7 @@ def as_responses(r, c):
         for call in turn.calls:
             made = {"call_id": call.id, "name": call.name, "arguments": dump(r, call.arguments)}
             items.append({"type": "function_call", **made})
-        for call in turn.calls:
+        for call in r.sample(turn.calls, len(turn.calls)):
             output = content(r, call.result, "input_text")
             items.append({"type": "function_call_output", "call_id": call.id, "output": output})
     body |= {"input": items, "reasoning": c.effort and {"effort": c.effort}}

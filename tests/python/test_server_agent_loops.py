@@ -153,6 +153,22 @@ def test_replayed_arguments_do_not_break_later_turns(trained):
         assert "<function=count>" in text_of(trained, prompt_of(trained, history_with(broken), tools=TOOLS))
 
 
+def test_results_are_shown_in_the_order_of_their_calls(server):
+    """Qwen's template shows no ids, so only the order tells the model which result is whose."""
+
+    def shown(call_ids, result_ids):
+        calls = [{"id": i, "function": {"name": "read", "arguments": {"path": i}}} for i in call_ids]
+        results = [{"role": "tool", "tool_call_id": i, "content": f"#{i}"} for i in result_ids]
+        turn = [{"role": "assistant", "tool_calls": calls}, *results]
+        pieces = text_of(server, prompt_of(server, [user("x"), *turn, *turn, user("#.")])).split("#")
+        return "".join(piece[0] for piece in pieces[1:])
+
+    assert shown("abc", "cab") == "abcabc."
+    assert shown("abc", "ca") == "acac."
+    assert shown("abc", "bzab") == "abbzabbz.", "none is lost, and one that answers no call comes last"
+    assert shown("aba", "aba") == "abaaba.", "ids that repeat tell nothing"
+
+
 def test_replayed_reasoning_does_not_vanish(trained):
     spellings = [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]]
     first, *others = [
