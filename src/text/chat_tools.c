@@ -12,9 +12,10 @@ static const char TOOL_LINE[] = "{{ tool | tojson if tool else name ~ ' is not a
 
 static json_t *canonical(const json_t *tool) {
     const json_t *function = json_member(tool, "function");
-    return json_pack("{ss s{sO sO* sO*}}", "type", "function", "function", "name",
+    return json_pack("{ss s{sO sO* sO* sO*}}", "type", "function", "function", "name",
                      json_member(function, "name"), "description", json_member(function, "description"),
-                     "parameters", json_member(function, "parameters"));
+                     "parameters", json_member(function, "parameters"), "input_examples",
+                     json_member(function, "input_examples"));
 }
 
 static bool is_deferred(const json_t *tool) {

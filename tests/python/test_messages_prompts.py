@@ -131,6 +131,11 @@ def test_forms_that_add_nothing(prompts, body):
     assert prompts.of(user(text("Hi")), **body) == prompts.of(user("Hi"))
 
 
+def test_a_tools_examples_are_shown(prompts):
+    examples = [{"path": "sample.txt"}]
+    assert json.dumps(examples) in prompts.of(user("Hi"), tools=[WRITE | {"input_examples": examples}])
+
+
 def test_the_billing_header_is_dropped(prompts):
     forms = [[text(f"x-anthropic-billing-header: cch={n};"), text("Be brief.")] for n in (1, 2)]
     forms.append("x-anthropic-billing-header: cch=3;\nBe brief.")
