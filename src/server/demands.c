@@ -27,6 +27,10 @@ bool enforce_demands(call *c, const reply_demands *demands, const char *schema_f
         rename_field(err, "budget", budget_field);
         return false;
     }
+    /* Until min_tokens the stop tokens are banned, which could leave nothing of a budget's mask. */
+    if (g->grammar && g->settings.min_tokens && g->settings.n_stop_tokens)
+        return refuse_field(err, "min_tokens",
+                            "min_tokens cannot be combined with both stop_token_ids and a thinking budget");
     return !g->grammar || engine_get_limits(c->service->engine)->forced_length == 0 ||
            refuse(err, "this server forces the acceptance of drafts, so it cannot enforce a schema, a tool "
                        "choice or a thinking budget");

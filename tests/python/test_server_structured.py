@@ -192,6 +192,14 @@ def test_a_budget_goes_with_ignore_eos_but_not_with_plain_completions(server):
     assert refusal(server, COMPLETIONS, **options)["param"] == "thinking_token_budget"
 
 
+def test_a_budget_is_refused_where_its_marker_might_be_banned(trained):
+    """min_tokens bans the stop tokens, and a budget allows nothing but its marker."""
+    (marker,) = trained.ask("/tokenize", prompt="</think>")["tokens"]
+    options = {"thinking_token_budget": 1, "min_tokens": 5, "max_tokens": 6}
+    assert refusal(trained, **options, stop_token_ids=[marker])["param"] == "min_tokens"
+    assert trained.ask(CHAT, messages=say("x"), **options)["usage"]["completion_tokens"] == 6
+
+
 def test_a_model_without_a_call_format_cannot_be_forced_to_call(build_dir):
     with scripted.serve(build_dir) as plain:
         assert refusal(plain, tools=TOOLS, tool_choice="required")["param"] == "tool_choice"
