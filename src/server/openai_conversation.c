@@ -1,9 +1,8 @@
 #include "server/openai_conversation.h"
 
 #include "base/numbers.h"
+#include "server/conversation_fields.h"
 #include "server/fields.h"
-
-#include <string.h>
 
 static bool read_named_choice(const json_t *choice, conversation *v, kaon_error *err) {
     const json_t *function = json_member(choice, "function");
@@ -18,18 +17,9 @@ static bool read_named_choice(const json_t *choice, conversation *v, kaon_error 
 
 static bool read_tools(const json_t *body, conversation *v, kaon_error *err) {
     const json_t *choice = json_member(body, "tool_choice");
-    bool parallel = true;
     v->tools = json_incref(json_member(body, "tools"));
-    if (!check_type(v->tools, "tools", JSON_ARRAY, err) ||
-        !json_get_bool(body, "parallel_tool_calls", &parallel, err))
-        return false;
-    v->one_call = !parallel;
-    v->hide_tools = is_text(choice, "none");
-    if (is_text(choice, "required"))
-        v->calls = CALLS_REQUIRED;
-    else if (choice && !v->hide_tools && !is_text(choice, "auto"))
-        return read_named_choice(choice, v, err);
-    return true;
+    return check_type(v->tools, "tools", JSON_ARRAY, err) && read_openai_call_rules(v, body, err) &&
+           (!json_is_object(choice) || read_named_choice(choice, v, err));
 }
 
 static bool read_switch(const json_t *object, const char *key, conversation *v, kaon_error *err) {
@@ -59,15 +49,9 @@ static bool read_budget(const json_t *object, const char *key, const char *field
 /* Anthropic's, DeepSeek's and GLM's form: {"type": "enabled", "effort": "low", "budget_tokens": 900}. */
 static bool read_thinking_object(const json_t *thinking, openai_conversation *out, kaon_error *err) {
     const char *type = NULL;
-    if (!json_get_string(thinking, "type", &type, err))
-        return false;
-    if (type) {
-        bool enabled = strcmp(type, "enabled") == 0 || strcmp(type, "adaptive") == 0;
-        if (!enabled && strcmp(type, "disabled") != 0)
-            return refuse(err, "type must be enabled, adaptive or disabled, not \"%.60s\"", type);
-        out->conversation.thinking = enabled ? THINKING_ON : THINKING_OFF;
-    }
-    return read_effort(thinking, "effort", "thinking", out, err) &&
+    return json_get_string(thinking, "type", &type, err) &&
+           (!type || read_thinking_type(&out->conversation, type, err)) &&
+           read_effort(thinking, "effort", "thinking", out, err) &&
            read_budget(thinking, "budget_tokens", "thinking", out, err);
 }
 
@@ -103,8 +87,7 @@ static bool read_thinking(const json_t *body, openai_conversation *out, kaon_err
 }
 
 static bool read_template_options(const json_t *body, conversation *v, kaon_error *err) {
-    v->template_kwargs = json_incref(json_member(body, "chat_template_kwargs"));
-    if (!check_type(v->template_kwargs, "chat_template_kwargs", JSON_OBJECT, err) ||
+    if (!read_template_kwargs(v, body, err) ||
         !json_get_bool(body, "continue_final_message", &v->continue_final_message, err))
         return false;
     v->add_generation_prompt = !v->continue_final_message;

@@ -65,6 +65,8 @@ REFUSED = [
     ({"output_format": {"type": "json_schema"}}, "output_format: schema is required"),
     ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
     ({"container": "a"}, "container is not supported"),
+    ({"response_format": {"type": "json_object"}}, "output_config.format"),
+    ({"enable_thinking": False}, "enable_thinking"),
     ({"chat_template": "a"}, "chat_template is not supported"),
 ]
 REFUSED_TO_GENERATE = [

@@ -3,6 +3,7 @@
 #include "server/anthropic/anthropic.h"
 #include "server/anthropic/reply.h"
 #include "server/anthropic/request.h"
+#include "server/conversation_fields.h"
 #include "server/fields.h"
 
 #include <stdlib.h>
@@ -19,14 +20,11 @@ static const conversation_fields field_names = {
 };
 
 static bool read_thinking(conversation *v, const json_t *thinking, kaon_error *err) {
-    const json_t *type = anthropic_require(thinking, "type", JSON_STRING, err);
-    if (!type)
-        return false;
-    v->thinking = is_text(type, "disabled") ? THINKING_OFF : THINKING_ON;
-    if (is_text(type, "enabled") || is_text(type, "adaptive"))
-        return json_get_int(thinking, "budget_tokens", 0, INT32_MAX, &v->reasoning_budget, err);
-    return v->thinking == THINKING_OFF ||
-           refuse(err, "type must be enabled, adaptive or disabled, not \"%.60s\"", json_string_value(type));
+    const char *type = "";
+    return anthropic_require(thinking, "type", JSON_STRING, err) &&
+           json_get_string(thinking, "type", &type, err) && read_thinking_type(v, type, err) &&
+           (v->thinking == THINKING_OFF ||
+            json_get_int(thinking, "budget_tokens", 0, INT32_MAX, &v->reasoning_budget, err));
 }
 
 static bool read_format(conversation *v, const json_t *format, kaon_error *err) {
@@ -59,28 +57,25 @@ static bool check_no_hosted_work(const json_t *body, kaon_error *err) {
 
 static bool read_conversation(conversation *v, token_list *origins, const json_t *body, kaon_error *err) {
     const json_t *thinking = json_member(body, "thinking");
-    v->template_kwargs = json_incref(json_member(body, "chat_template_kwargs"));
     return check_unsupported(body, err) && check_no_hosted_work(body, err) &&
-           check_type(v->template_kwargs, "chat_template_kwargs", JSON_OBJECT, err) &&
-           anthropic_read_history(v, origins, body, err) && anthropic_read_tools(v, body, err) &&
+           check_no_chat_demands(body, field_names.schema, "thinking or output_config.effort", err) &&
+           read_template_kwargs(v, body, err) && anthropic_read_history(v, origins, body, err) &&
+           anthropic_read_tools(v, body, err) &&
            (!thinking || read_thinking(v, thinking, err) || blame_field("thinking", err)) &&
            read_output_config(v, body, err);
 }
 
 /* The renderer counts the conversation's messages, of which one in the body may have made several. */
 static void blame_origin(const token_list *origins, kaon_error *err) {
-    static const char start[] = "messages[";
-    if (strncmp(err->message, start, strlen(start)) != 0)
+    int32_t origin;
+    const char *path = find_blamed_origin(origins, err, &origin);
+    if (!path)
         return;
-    char *end;
-    long index = strtol(err->message + strlen(start), &end, 10);
-    if (*end != ']' || index < 0 || index >= origins->n)
-        return;
-    const char *rest = end + strcspn(end, " :"), *subject = rest > end + 1 ? ": a block" : "";
-    if (origins->ids[index] < 0)
+    const char *rest = path + strcspn(path, " :"), *subject = rest > path ? ": a block" : "";
+    if (origin < 0)
         error_set(err, err->status, "system", "system%s%s", subject, rest);
     else
-        error_set(err, err->status, "messages", "messages[%d]%s%s", origins->ids[index], subject, rest);
+        error_set(err, err->status, "messages", "messages[%d]%s%s", origin, subject, rest);
 }
 
 static bool reword_rendering_error(const token_list *origins, kaon_error *err) {

@@ -1,10 +1,9 @@
 #include "server/responses/history.h"
 
 #include "base/numbers.h"
+#include "server/conversation_fields.h"
 #include "server/fields.h"
 #include "server/responses/members.h"
-
-#include <stdlib.h>
 
 /* An assistant's turn arrives as several items: its reasoning, then texts and calls. */
 typedef struct {
@@ -226,11 +225,7 @@ bool read_history(json_t *messages, token_list *origins, toolbox *box, const jso
 }
 
 bool blame_input(const token_list *origins, kaon_error *err) {
-    static const char list[] = "messages[";
-    if (strncmp(err->message, list, strlen(list)) != 0)
-        return false;
-    char *rest;
-    unsigned long index = strtoul(err->message + strlen(list), &rest, 10);
-    return *rest == ']' && index < (unsigned long)origins->n &&
-           refuse_as(err, err->status, "input", "input[%d]%s", origins->ids[index], rest + 1);
+    int32_t origin;
+    const char *rest = find_blamed_origin(origins, err, &origin);
+    return rest && refuse_as(err, err->status, "input", "input[%d]%s", origin, rest);
 }

@@ -1,6 +1,6 @@
 /* POST /v1/responses */
 #include "base/numbers.h"
-#include "server/conversation.h"
+#include "server/conversation_fields.h"
 #include "server/fields.h"
 #include "server/responses/history.h"
 #include "server/responses/members.h"
@@ -46,9 +46,8 @@ static bool check_honoured(const json_t *body, kaon_error *err) {
         return refuse_field(err, "context_management", "context_management is not supported");
     if (json_member(body, "moderation"))
         return refuse_field(err, "moderation", "moderation is not supported");
-    if (json_member(body, "response_format"))
-        return refuse_field(err, "response_format", "response_format is text.format on this route");
-    return check_stateless(body, err) && check_no_logprobs(body, err) && check_unsupported(body, err);
+    return check_stateless(body, err) && check_no_logprobs(body, err) && check_unsupported(body, err) &&
+           check_no_chat_demands(body, "text.format", "reasoning.effort", err);
 }
 
 static bool read_settings(call *c, kaon_error *err) {
@@ -80,21 +79,10 @@ static bool read_named_choice(conversation *v, const toolbox *box, const json_t 
 
 static bool read_tool_choice(conversation *v, const toolbox *box, const json_t *body, kaon_error *err) {
     const json_t *choice = json_member(body, "tool_choice");
-    bool is_parallel = true;
-    if (!json_get_bool(body, "parallel_tool_calls", &is_parallel, err))
-        return false;
-    v->one_call = !is_parallel;
     v->tools = json_incref(box->functions);
-    if (json_is_object(choice))
-        return read_named_choice(v, box, choice, err) || blame_field("tool_choice", err);
-    const char *mode = "auto";
-    if (!json_get_string(body, "tool_choice", &mode, err))
-        return false;
-    v->hide_tools = is_word(mode, "none");
-    v->calls = is_word(mode, "required") ? CALLS_REQUIRED : CALLS_AUTO;
-    return v->hide_tools || v->calls == CALLS_REQUIRED || is_word(mode, "auto") ||
-           refuse_field(err, "tool_choice",
-                        "tool_choice must be auto, none, required or an object, not \"%.60s\"", mode);
+    return read_openai_call_rules(v, body, err) &&
+           (!json_is_object(choice) || read_named_choice(v, box, choice, err) ||
+            blame_field("tool_choice", err));
 }
 
 static bool read_format(conversation *v, const json_t *format, kaon_error *err) {
@@ -114,9 +102,7 @@ static bool read_format(conversation *v, const json_t *format, kaon_error *err) 
 
 static bool read_style(conversation *v, const json_t *body, kaon_error *err) {
     const json_t *text = json_member(body, "text"), *reasoning = json_member(body, "reasoning");
-    v->template_kwargs = json_incref(json_member(body, "chat_template_kwargs"));
-    return check_type(v->template_kwargs, "chat_template_kwargs", JSON_OBJECT, err) &&
-           check_type(text, "text", JSON_OBJECT, err) &&
+    return read_template_kwargs(v, body, err) && check_type(text, "text", JSON_OBJECT, err) &&
            check_type(reasoning, "reasoning", JSON_OBJECT, err) &&
            (read_format(v, json_member(text, "format"), err) || blame_field("text", err)) &&
            (json_get_string(reasoning, "effort", &v->effort, err) || blame_field("reasoning", err));
