@@ -25,6 +25,8 @@ from tokenizers import Tokenizer
 
 MODEL = "kaon"
 CONTEXT_TOKENS = 131072
+# The scripted model is cached in whole pages. A reply that is longer than one completes its prompt's last.
+LONG_THOUGHT = "Let me think." + " Hm." * 64
 
 
 def require_isolation():

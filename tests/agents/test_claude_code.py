@@ -5,12 +5,10 @@ import struct
 import zlib
 
 import harness
-from harness import reply
+from harness import LONG_THOUGHT, reply
 
 TASK = "Write hi to out.txt"
-# The scripted model is cached in whole pages. A reply that is longer than one completes its prompt's last.
-THOUGHT = "Let me think." + " Hm." * 64
-WRITING = reply(THOUGHT, "On it.", ("Bash", {"command": "echo 'hi 🦩' > out.txt; echo written-$?"}))
+WRITING = reply(LONG_THOUGHT, "On it.", ("Bash", {"command": "echo 'hi 🦩' > out.txt; echo written-$?"}))
 ENDING = reply("That worked.", "All done.")
 
 
@@ -64,7 +62,7 @@ def test_it_writes_a_file_and_reuses_its_prompt(build_dir, shared, tmp_path):
 
 
 def test_a_tool_loaded_in_mid_run_keeps_the_prefix(build_dir, shared, tmp_path):
-    searching = reply(THOUGHT, "", ("ToolSearch", {"query": "select:NotebookEdit"}))
+    searching = reply(LONG_THOUGHT, "", ("ToolSearch", {"query": "select:NotebookEdit"}))
     script = rules(("written-0", ENDING), (TASK, searching), ("NotebookEdit", WRITING))
     with harness.session(build_dir, shared, tmp_path, rules=script) as session:
         assert run_claude(session) == "All done."
@@ -81,7 +79,7 @@ def test_a_tool_loaded_in_mid_run_keeps_the_prefix(build_dir, shared, tmp_path):
 
 def test_an_image_that_it_reads_does_not_end_the_conversation(build_dir, shared, tmp_path):
     picture = tmp_path / "project/dot.png"
-    reading = reply(THOUGHT, "", ("Read", {"file_path": picture}))
+    reading = reply(LONG_THOUGHT, "", ("Read", {"file_path": picture}))
     with harness.session(
         build_dir, shared, tmp_path, rules=rules((TASK, reading), ("Not shown: an image", ENDING))
     ) as session:

@@ -2,7 +2,7 @@
 
 import harness
 import pytest
-from harness import reply
+from harness import LONG_THOUGHT, reply
 
 CONFIG = """\
 model = "{model}"
@@ -40,7 +40,7 @@ def test_codex_writes_a_file_and_reuses_its_prompt(build_dir, shared, tmp_path):
     with harness.session(build_dir, shared, tmp_path) as session:
         go_on = session.plant("next.txt", reply("It is there.", "I wrote out.txt."))
         write = ("exec_command", {"cmd": f"printf 'hi 𠮷\\n' > out.txt && {go_on}", "yield_time_ms": 30000})
-        first_reply = reply("A shell can do it.", "Writing it.", write)
+        first_reply = reply(LONG_THOUGHT, "Writing it.", write)
         assert run_codex(session, f"Write hi to out.txt. {first_reply}").strip() == "I wrote out.txt."
         assert (session.project / "out.txt").read_text() == "hi 𠮷\n"
 
