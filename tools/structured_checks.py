@@ -66,7 +66,7 @@ def answer_all(url: str, bodies: Sequence[Body]) -> list[str]:
     return [choice["message"]["content"] for choice in choices]
 
 
-def check_schemas(url: str) -> str:
+def check_schemas(url: str, n_turns: int = 5) -> str:
     """Mostly the model is told to repeat a value of another schema, so the masks must act.
 
     A model this small then often loops, so where a value may go on and on it gets a value that fits.
@@ -77,7 +77,7 @@ def check_schemas(url: str) -> str:
         | {"temperature": 1.0, "seed": 100 * i + turn}
         | ({} if (i + turn) % 5 == 0 else NO_THINKING)
         for i, (name, case) in enumerate(CASES.items())
-        for turn in range(5)
+        for turn in range(n_turns)
     ]
     return f"{len(answer_all(url, bodies))} sampled answers under {len(cases)} schemas ended and are valid"
 

@@ -94,7 +94,9 @@ def test_valid_values_are_taken_and_random_walks_are_valid(ask, name):
         checks.require_valid(schema, joined(reply, "text"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] if i % 4 else []) for i, name in enumerate(CASES)]
+)
 def test_masks_equal_advancing_by_every_token(ask, name):
     schema, example = CASES[name]
     assert ask(schema=schema, text=json.dumps(example, ensure_ascii=False), audit=True, drafts=3)["ends"]
@@ -457,6 +459,11 @@ def drafting_server(build_dir, model):
         yield server.url
 
 
+def test_a_sampled_answer_under_each_schema_ends_and_is_valid(drafting_server):
+    assert checks.check_schemas(drafting_server, 1).startswith("40 sampled answers under 40 schemas")
+
+
+@pytest.mark.full
 def test_200_sampled_answers_end_and_are_valid(plain_server):
     assert checks.check_schemas(plain_server).startswith("200 sampled answers under 40 schemas")
 
