@@ -116,9 +116,7 @@ static bool profile(step_timing *out, bench *b) {
     device *d = b->runner->device;
     if (!d->ops->begin_profile(d, b->err))
         return false;
-    /* A graph's first launch under the profiler takes milliseconds, which would pass for an idle device. */
-    bool ok = !b->timed->n_seqs || (repeat(b, 1) && d->ops->begin_profile(d, b->err));
-    ok = ok && repeat(b, b->timed->repeats);
+    bool ok = repeat(b, b->timed->repeats);
     out->n_kernels = d->ops->end_profile(d, out->kernels, MAX_TIMED_KERNELS);
     for (kernel_time *k = out->kernels; k < out->kernels + out->n_kernels; k++) {
         k->seconds /= b->timed->repeats;
@@ -141,7 +139,7 @@ static bool measure(step_timing *out, bench *b, bool profiles) {
 bool step_timing_run(step_timing *out, model_runner *r, const timing_case *c, bool profiles,
                      kaon_error *err) {
     const step_limits *l = &r->base.limits;
-    int64_t n_steps = c->n_seqs ? 2 * (int64_t)c->repeats + 3 : 1,
+    int64_t n_steps = c->n_seqs ? 2 * (int64_t)c->repeats + 2 : 1,
             longest = c->context + n_steps * (1 + l->n_drafts);
     *out = (step_timing){0};
     if (c->n_seqs > l->max_seqs)

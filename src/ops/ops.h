@@ -194,8 +194,7 @@ typedef struct {
     void (*begin_capture)(device *d);
     void *(*end_capture)(device *d);
     void (*replay)(device *d, void *graph);
-    /* Each moment between the two goes to the next kernel to finish. Beginning again starts afresh.
-     * Ending returns how many times it wrote. */
+    /* Each moment between the two goes to the next kernel to finish. Returns how many times it wrote. */
     bool (*begin_profile)(device *d, kaon_error *err);
     int (*end_profile)(device *d, kernel_time *times, int max_times);
 

@@ -56,8 +56,9 @@ static void put_gauges(exposition *e, const engine_stats *s, const step_limits *
     put_gauge(e, "num_requests_waiting", "Requests that wait for their turn.", s->n_waiting);
     put_gauge(e, "kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", s->cache_usage);
     char sizes[80];
-    snprintf(sizes, sizeof sizes, ",block_size=\"%d\",num_gpu_blocks=\"%d\"", PAGE_TOKENS, limits->n_pages);
-    declare(e, "cache_config_info", "gauge", "Tokens in a page, and pages in the cache.");
+    snprintf(sizes, sizeof sizes, ",block_size=\"%d\",num_gpu_blocks=\"%d\"", PAGE_TOKENS,
+             limits->n_pages - limits->n_slots * limits->slot_pages);
+    declare(e, "cache_config_info", "gauge", "Tokens in a page, and pages that can hold tokens.");
     put_sample(e, "cache_config_info", "", sizes, 1);
 }
 

@@ -15,7 +15,8 @@ typedef struct {
     int32_t pages[N_PAGES], tokens[MAX_TOKENS];
 } plan_words;
 
-/* With one draft a step, the head's first pass is the last to write the logits. */
+/* With one draft a step, the head's first pass is the last to write the logits. An output head that is
+ * large enough for a screen would leave only estimates there. */
 static runner *open_runner(const char *folder, const char *device_name, const char *type, kaon_error *err) {
     kaon_options options;
     kaon_options_init(&options);

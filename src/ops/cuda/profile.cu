@@ -93,20 +93,11 @@ struct Tally {
 
 bool cuda_begin_profile(device *d, kaon_error *err) {
     CUDA_CHECK(as_cuda(d), cudaStreamSynchronize(as_cuda(d)->stream));
-    if (cupti.FlushAll) {
-        cupti.FlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-        cupti.n_spans = 0;
-        return true;
-    }
-    if (!load_cupti(err)) {
-        cupti = {};
+    if (!load_cupti(err))
         return false;
-    }
     CUptiResult status = cupti.RegisterCallbacks(give_buffer, take_buffer);
     if (status == CUPTI_SUCCESS)
         status = cupti.Enable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-    if (status != CUPTI_SUCCESS)
-        cupti = {};
     return status == CUPTI_SUCCESS ||
            refuse_as(err, KAON_FAILED, "", "CUPTI would not trace kernels: error %d", status);
 }
@@ -122,10 +113,10 @@ int cuda_end_profile(device *d, kernel_time *times, int max_times) {
     Tally tally = {times, 0, max_times};
     uint64_t now = cupti.n_spans ? cupti.spans[0].start_ns : 0;
     for (const Span *span = cupti.spans; span < cupti.spans + cupti.n_spans; span++) {
-        if (span->start_ns > now) {
+        // The first kernel copies a plan, and the profiler then takes milliseconds over its first graph.
+        if (span->start_ns > now && span > cupti.spans + 1)
             tally.add("(idle)", span->start_ns - now);
-            now = span->start_ns;
-        }
+        now = span->start_ns > now ? span->start_ns : now;
         tally.add(span->name, span->end_ns - now);
         now = span->end_ns;
     }
