@@ -1,6 +1,7 @@
 """`kaon bench sweep` when things go wrong: failures, time limits, signals, and resuming."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -135,3 +136,15 @@ def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(sweep):
     (sweep.out / "agg_cut.json").write_text('{"conc":')
     assert "agg_cut.json" in sweep.run(status=1).stderr
     assert before.items() < sweep.snapshot().items()
+
+
+def test_two_builds_never_share_a_curve(sweep):
+    before = sweep.write(a=entry(fixed(row(1, 2)))).run("--conc", 1).snapshot()
+    sweep.kaon = shutil.copy(sweep.kaon, sweep.folder)
+    assert "0 of 1 points to run" in sweep.run("--conc", 1).stderr
+    with open(sweep.kaon, "ab") as binary:
+        binary.write(b"\0")
+    assert "was measured with another build" in sweep.run("--conc", 2, status=1).stderr
+    assert sweep.snapshot() == before
+    (new,), (old,) = sweep.run("--conc", 2, "--rerun").read("agg"), sweep.read("agg", "superseded/1")
+    assert new["kaon"]["build"] != old["kaon"]["build"]

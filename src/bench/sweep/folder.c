@@ -119,13 +119,17 @@ static bool judge(resumption *r, found_result *f, kaon_error *err) {
     f->stale |= f->kind == KIND_EVAL && f->job && !skipped && !record_has_eval_data(f->id, o);
     /* Traces that are not named matter only to the points that would replay them. */
     bool comparable = f->job || !f->id->is_agentic || o->sources->traces;
-    if (f->stale || !comparable || record_has_sources(f->id, o, sibling))
+    if (f->stale)
+        return true;
+    bool same_sources = !comparable || record_has_sources(f->id, o, sibling);
+    if (same_sources && record_has_build(f->id))
         return true;
     f->stale = o->rerun || f->kind == KIND_FAILURE;
-    return f->stale || refuse(err,
-                              "%s was measured with another --url, --model, --draft-model, --traces or "
-                              "--served-model-name; give the same ones, another --output, or --rerun",
-                              f->id->path);
+    return f->stale ||
+           refuse(err, "%s was measured with another %s, another --output, or --rerun", f->id->path,
+                  same_sources ? "build of Kaon; use that one"
+                               : "--url, --model, --draft-model, --traces or --served-model-name; "
+                                 "give the same ones");
 }
 
 static bool open_attic(resumption *r, kaon_error *err) {

@@ -1,10 +1,12 @@
 #include "bench/sweep/records.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "bench/report/escape.h"
 
 #include <math.h>
+#include <sodium.h>
 #include <string.h>
 
 const char *point_text(const recipe_point *p, const char *field) {
@@ -101,6 +103,25 @@ static json_t *describe_replacements(const sweep_options *o, const recipe_point 
     return replaced;
 }
 
+/* A hash of this program, which is also the server's. The version does not change with each build. */
+static const char *this_build(void) {
+    static char hex[2 * crypto_generichash_BYTES_MIN + 1];
+    buffer program = {0};
+    kaon_error unused;
+    unsigned char hash[crypto_generichash_BYTES_MIN];
+    if (!*hex && sodium_init() >= 0 && file_read(&program, "/proc/self/exe", &unused)) {
+        crypto_generichash(hash, sizeof hash, (const unsigned char *)program.data, program.len, NULL, 0);
+        sodium_bin2hex(hex, sizeof hex, hash, sizeof hash);
+    }
+    buffer_free(&program);
+    return hex;
+}
+
+bool record_has_build(const result_identity *id) {
+    const char *build = json_string_value(json_member(id->kaon, "build"));
+    return json_member(id->kaon, "external") || (build && strcmp(build, this_build()) == 0);
+}
+
 json_t *record_new(const sweep_options *o, const recipe_point *p) {
     json_t *record = describe_identity(p);
     json_object_set_new(record, "kaon",
@@ -108,6 +129,7 @@ json_t *record_new(const sweep_options *o, const recipe_point *p) {
                                   KAON_VERSION, "recipe", p->key, "name", p->name, "waivers",
                                   json_deep_copy(p->settings.waivers), "replaced",
                                   describe_replacements(o, p)));
+    record_set(record, "build", json_string(this_build()));
     if (o->url)
         label_as_external(record, p, o->url);
     return record;

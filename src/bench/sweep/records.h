@@ -13,7 +13,9 @@ json_t *record_new(const sweep_options *o, const recipe_point *p);
 const char *record_fingerprint(const result_identity *id);
 /* Whether a result was measured on the server, and with the replacements, that the options name. */
 bool record_has_sources(const result_identity *id, const sweep_options *o, const recipe_point *p);
-/* The same for the questions of an eval, which do not concern the point's load. */
+/* Whether this build of Kaon served it. Which build measured another's server does not matter. */
+bool record_has_build(const result_identity *id);
+/* The questions of an eval are a source too, but do not concern the point's load. */
 void record_note_eval_data(json_t *record, const sweep_options *o);
 bool record_has_eval_data(const result_identity *id, const sweep_options *o);
 /* Sets a member of "kaon", and takes the value over. */
