@@ -8,6 +8,7 @@
 #include "bench/sweep/records.h"
 #include "bench/sweep/target.h"
 
+#include <math.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -122,11 +123,27 @@ static json_t *find_floor(stage *s, const json_t *raw) {
                              json_number_value(json_member(raw, "total_output_tokens")) / n_requests,
                          .acceptance_length = acceptance_length(s)};
     kaon_error why = {.message = "the server did not give its device or its acceptance length"};
-    json_t *floor =
+    json_t *found =
         query.device && query.acceptance_length >= 1 ? s->options->find_floor(&query, &why) : NULL;
-    if (!floor)
+    if (!found)
         log_warning("this point has no floor: %s", why.message);
-    return floor ? floor : json_null();
+    return found ? found : json_null();
+}
+
+/* Short replies raise the throughput, which counts the input, and lower the latency. */
+static void judge_lengths(json_t *record, const json_t *raw) {
+    static const double range_ratio = 0.8;
+    double least_asked = floor(range_ratio * json_number_value(json_member(record, "osl")));
+    double mean = json_number_value(json_member(raw, "total_output_tokens")) /
+                  json_number_value(json_member(raw, "completed"));
+    json_t *reasons = json_array();
+    if (mean < least_asked)
+        json_array_append_new(reasons,
+                              json_sprintf("replies averaged %.1f tokens, and each asked for %.0f or "
+                                           "more: is ignore_eos honoured?",
+                                           mean, least_asked));
+    record_set(record, "valid", json_boolean(!json_array_size(reasons)));
+    record_set(record, "invalid_reasons", reasons);
 }
 
 static bool aggregate(stage *s, json_t *record, json_t *raw, kaon_error *err) {
@@ -137,8 +154,7 @@ static bool aggregate(stage *s, json_t *record, json_t *raw, kaon_error *err) {
         return true;
     }
     record_set(record, "uses_chat_template", json_boolean(p->settings.load.chat_template));
-    record_set(record, "valid", json_true());
-    record_set(record, "invalid_reasons", json_array());
+    judge_lengths(record, raw);
     if (!s->options->url)
         record_set(record, "floor", find_floor(s, raw));
     return record_add_fixed(record, raw, p->n_gpus, err);
