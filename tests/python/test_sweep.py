@@ -155,7 +155,7 @@ AGENTIC = entry({"agentic-coding": [{"search-space": [row(1, kv_offloading="none
         (PLAIN | {"framework": "vllm"}, (), r"small.yaml:6: the sweep starts only Kaon, not vllm"),
         (entry(fixed(row(1), row(1, tp=2))), (), r"small.yaml:\d+: Kaon runs on one device.* needs 2"),
         (MULTINODE, (), r"small.yaml:8: the sweep does not run multi-node"),
-        (AGENTIC, (), "there are no traces; give --traces"),
+        (AGENTIC, (), "there are no traces; give --traces.*kv-cache-tester"),
         (AGENTIC, ("--traces", "nowhere"), "there are no traces at nowhere"),
         (
             entry(fixed(row(1)), {"eval": {"at": [1], "data": "no.jsonl"}}),
@@ -175,8 +175,8 @@ def test_what_cannot_run_is_refused_before_anything_starts(sweep, recipe, flags,
     assert not sweep.out.parent.exists()
 
 
-def complete(request):
-    usage = {"prompt_tokens": 1, "completion_tokens": request.body["max_tokens"]}
+def complete(request, n_missing=0):
+    usage = {"prompt_tokens": 1, "completion_tokens": request.body["max_tokens"] - n_missing}
     piece = event({"choices": [{"text": "a", "delta": {"content": "a"}}]})
     request.stream([piece, piece, event({"choices": [], "usage": usage}), b"data: [DONE]\n\n"])
 
@@ -200,6 +200,13 @@ def test_a_recipe_for_another_framework_labels_its_server(sweep):
     assert share == pytest.approx(whole / 4, abs=1e-4)
     for key in ("floor", "device", "random_weights", "forced_acceptance_length"):
         assert point["kaon"][key] is None and agentic["kaon"][key] is None
+
+
+@pytest.mark.parametrize("n_missing", [0, 30])
+def test_replies_that_stop_early_make_a_point_invalid(sweep, n_missing):
+    with Mock(lambda request: complete(request, n_missing)) as mock:
+        (point,) = sweep.write(a=entry(fixed(row(2), osl=100))).run("--url", mock.url).read("agg")
+    assert point["kaon"]["valid"] == (not n_missing) == ("ignore_eos" not in sweep.stdout)
 
 
 def test_our_recipe_claims_nothing_of_a_server_that_it_did_not_start(sweep, build_dir):

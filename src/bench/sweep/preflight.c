@@ -27,10 +27,12 @@ static bool check_server(const recipe_point *p, kaon_error *err) {
 static bool check_traces(const recipe_point *p, kaon_error *err) {
     const char *traces = p->settings.agentic.traces;
     return (traces && (folder_exists(traces) || file_exists(traces))) ||
-           refuse_at(err, p->file, recipe_setting_line(p, "agentic", "traces"),
-                     "there are no traces%s%s; give --traces, or leave these points out with --scenario "
-                     "fixed-seq-len",
-                     traces ? " at " : "", traces ? traces : "");
+           refuse_at(
+               err, p->file, recipe_setting_line(p, "agentic", "traces"),
+               "there are no traces%s%s; give --traces with a folder of weka traces, such as traces/ of "
+               "github.com/callanjfox/kv-cache-tester, or leave these points out with --scenario "
+               "fixed-seq-len",
+               traces ? " at " : "", traces ? traces : "");
 }
 
 static bool check_questions(const recipe_point *p, const char *setting, const char *path, kaon_error *err) {
