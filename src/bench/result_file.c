@@ -234,7 +234,12 @@ static bool add_failure(result_run *run, const char *path, json_t *json, kaon_er
     run->failures = xrealloc(run->failures, (run->n_failures + 1) * sizeof *run->failures);
     result_failure *f = &run->failures[run->n_failures++];
     *f = (result_failure){.error = "no cause was recorded"};
-    return read_identity(&f->id, path, json, err) && json_get_string(f->id.kaon, "error", &f->error, err);
+    const char *stage = "";
+    bool ok = read_identity(&f->id, path, json, err) &&
+              json_get_string(f->id.kaon, "error", &f->error, err) &&
+              json_get_string(f->id.kaon, "stage", &stage, err);
+    f->of_eval = strcmp(stage, "eval") == 0;
+    return ok;
 }
 
 static bool add_result(result_run *run, const char *path, json_t *json, kaon_error *err) {

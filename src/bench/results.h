@@ -50,6 +50,7 @@ typedef struct {
 typedef struct {
     result_identity id;
     const char *error;
+    bool of_eval; /* the point's load is not concerned */
 } result_failure;
 
 /* One model, precision, framework, hardware, image and scenario; if fixed, also lengths and method. */

@@ -5,7 +5,7 @@
 
 typedef struct {
     int32_t n_points, n_invalid, n_failed, n_random, n_forced, n_covered;
-    int32_t n_verdicts[VERDICT_NOT_APPLICABLE + 1], n_evals, n_runs_without_eval;
+    int32_t n_verdicts[VERDICT_NOT_APPLICABLE + 1], n_evals, n_broken_evals, n_runs_without_eval;
     double least_share, most_share;
 } tally;
 
@@ -14,7 +14,10 @@ static tally count_up(const report *r) {
     for (const report_run *run = r->runs; run < r->runs + r->n_runs; run++) {
         const result_run *all = &run->results;
         t.n_points += all->n_points;
-        t.n_failed += all->n_failures;
+        for (int32_t i = 0; i < all->n_failures; i++) {
+            t.n_failed += !all->failures[i].of_eval;
+            t.n_broken_evals += all->failures[i].of_eval;
+        }
         t.n_evals += all->n_evals;
         t.n_runs_without_eval += !all->n_evals;
         for (int32_t i = 0; i < all->n_evals; i++)
@@ -46,6 +49,8 @@ static void put_gate(buffer *out, const tally *t) {
         if (t->n_verdicts[v])
             buffer_printf(&detail, "%s%d %s", detail.len ? ", " : "", t->n_verdicts[v],
                           v == VERDICT_NONE ? "without a verdict" : verdict_text(v));
+    if (t->n_broken_evals)
+        buffer_printf(&detail, "%s%d did not finish", detail.len ? ", " : "", t->n_broken_evals);
     if (t->n_runs_without_eval)
         buffer_printf(&detail, "%sno eval in %s", detail.len ? "; " : "",
                       count_text(t->n_runs_without_eval, "run").text);
@@ -53,9 +58,9 @@ static void put_gate(buffer *out, const tally *t) {
     if (t->n_verdicts[VERDICT_FAILED]) {
         value = "Failed";
         tone = "bad";
-    } else if (t->n_verdicts[VERDICT_PASSED]) {
-        bool is_whole =
-            t->n_verdicts[VERDICT_PASSED] == t->n_evals && !t->n_runs_without_eval && !t->n_random;
+    } else if (t->n_verdicts[VERDICT_PASSED] || t->n_broken_evals) {
+        bool is_whole = t->n_verdicts[VERDICT_PASSED] == t->n_evals && !t->n_broken_evals &&
+                        !t->n_runs_without_eval && !t->n_random;
         value = is_whole ? "Passed" : "Incomplete";
         tone = is_whole ? "good" : "warn";
     } else if (t->n_evals) {

@@ -90,7 +90,8 @@ static void collect_series(report *r) {
         for (int32_t i = 0; i < results->n_curves; i++) {
             report_series s = {run, &results->curves[i], .id = &results->curves[i].points[0]->id};
             for (int32_t k = 0; k < results->n_failures; k++)
-                s.n_failed += results_same_curve(s.id, &results->failures[k].id);
+                s.n_failed +=
+                    !results->failures[k].of_eval && results_same_curve(s.id, &results->failures[k].id);
             r->series[r->n_series++] = s;
         }
     }
