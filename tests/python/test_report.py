@@ -265,9 +265,26 @@ def test_one_pass_does_not_vouch_for_the_rest(report, tmp_path):
         "no_eval": (CURVE,),
         "skipped": ([], [NOT_APPLICABLE]),
         "random": ([fixed(1, 1, 1, {"random_weights": True})], [PASSED]),
+        "broke_off": (CURVE, [PASSED], [failure(8, "the server died", {"stage": "eval"})]),
     }
     for name, results in others.items():
         assert report(good, write_run(tmp_path / name, *results)).tile("Accuracy gate") == "Incomplete"
+
+
+def test_a_point_whose_eval_broke_off_counts_once(report, tmp_path):
+    result = report(write_run(tmp_path / "run", CURVE, [], [failure(8, "it died", {"stage": "eval"})]))
+    assert (result.tile("Valid points"), result.tile("Accuracy gate")) == ("5 of 5", "Incomplete")
+    assert "it died" in result.terminal and "more failed" not in result.terminal
+
+
+def test_an_easier_gate_and_shorter_pauses_are_shown(report, tmp_path):
+    gate = scores(1, 1, PASSED["kaon"] | {"data": "/sets/easy.jsonl", "n_available": 1319})
+    hurried = agentic(1, 1, 1, kaon={"settings": {"time_scale": 0.05}})
+    result = report(write_run(tmp_path / "run", [hurried], [gate]))
+    for shown in [result.terminal, text_of(result.page)]:
+        assert "200 of 1319 in easy.jsonl" in " ".join(shown.split()) and "pauses scaled by 0.05" in shown
+    plain = agentic(1, 1, 1, kaon={"settings": {"time_scale": 1}})
+    assert "pauses scaled" not in report(write_run(tmp_path / "plain", [plain])).terminal
 
 
 def run_named(folder, name):

@@ -59,8 +59,7 @@ static void put_eval(buffer *out, const char *what, const result_eval *e) {
     } else {
         page_write_bar(out, e->em_strict, e->threshold, score_text(e->em_strict));
         page_write_bar(out, e->em_flexible, e->threshold, score_text(e->em_flexible));
-        put_markup(out, "<td>%s</td><td>%s</td>", score_text(e->threshold).text,
-                   e->n_questions ? phrase_of("%d", e->n_questions).text : "-");
+        put_markup(out, "<td>%s</td><td>%s</td>", score_text(e->threshold).text, questions_text(e).text);
     }
     put_markup(out, "</tr>\n");
 }

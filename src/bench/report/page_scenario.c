@@ -26,6 +26,7 @@ static void put_legend_entry(buffer *out, const report_series *s) {
     page_write_badge(out, "plain", random_weights_text(curve).text);
     page_write_badge(out, "plain", forced_acceptance_text(curve).text);
     page_write_badge(out, "plain", replaced_model_text(curve).text);
+    page_write_badge(out, "plain", time_scale_text(curve).text);
     put_markup(out, "</li>\n");
 }
 

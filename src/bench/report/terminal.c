@@ -83,6 +83,8 @@ static void put_series(buffer *out, const report_series *s) {
         put_line(out, 2, "F %s", forced.text);
     if (*replaced_model_text(curve).text)
         put_line(out, 2, "%s", replaced_model_text(curve).text);
+    if (*time_scale_text(curve).text)
+        put_line(out, 2, "%s", time_scale_text(curve).text);
     bool dram = false;
     for (int32_t i = 0; i < curve->n_points; i++)
         dram |= uses_dram(curve->points[i]);
@@ -98,9 +100,8 @@ static void put_series(buffer *out, const report_series *s) {
 static void put_eval(buffer *out, const char *what, const result_eval *e) {
     put_line(out, 2, "%s: %s", verdict_text(e->verdict), what);
     if (e->verdict != VERDICT_NOT_APPLICABLE)
-        put_line(out, 4, "strict %s, flexible %s, threshold %s%s", score_text(e->em_strict).text,
-                 score_text(e->em_flexible).text, score_text(e->threshold).text,
-                 e->n_questions ? phrase_of(", %s", count_text(e->n_questions, "question").text).text : "");
+        put_line(out, 4, "strict %s, flexible %s, threshold %s; questions: %s", score_text(e->em_strict).text,
+                 score_text(e->em_flexible).text, score_text(e->threshold).text, questions_text(e).text);
 }
 
 static void put_accuracy(buffer *out, const report *r) {

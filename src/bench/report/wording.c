@@ -97,6 +97,25 @@ phrase replaced_model_text(const result_curve *curve) {
     return phrase_of("%s", "");
 }
 
+phrase time_scale_text(const result_curve *curve) {
+    for (int32_t i = 0; i < curve->n_points; i++) {
+        const json_t *scale = json_member(json_member(curve->points[i]->id.kaon, "settings"), "time_scale");
+        if (json_is_number(scale) && json_number_value(scale) != 1)
+            return phrase_of("pauses scaled by %g", json_number_value(scale));
+    }
+    return phrase_of("%s", "");
+}
+
+phrase questions_text(const result_eval *e) {
+    double n_available = json_number_value(json_member(e->id.kaon, "n_available"));
+    const char *data = json_string_value(json_member(e->id.kaon, "data"));
+    if (!e->n_questions)
+        return phrase_of("-");
+    return phrase_of("%d%s%s%s", e->n_questions,
+                     n_available > e->n_questions ? phrase_of(" of %.0f", n_available).text : "",
+                     data ? " in " : "", data ? basename(data) : "");
+}
+
 phrase forced_acceptance_text(const result_curve *curve) {
     int32_t n = 0;
     double least = NAN, most = NAN;

@@ -27,6 +27,9 @@ const char *verdict_text(eval_verdict verdict);
 phrase random_weights_text(const result_curve *curve);
 phrase forced_acceptance_text(const result_curve *curve);
 phrase replaced_model_text(const result_curve *curve);
+phrase time_scale_text(const result_curve *curve);
+/* "50 of 1319 in test.jsonl", as far as the eval says. */
+phrase questions_text(const result_eval *e);
 /* Which point a result is about: its name if it has one, else its model, setup and load. The caller frees it.
  */
 char *describe_result(const report *r, const report_run *run, const result_identity *id);
