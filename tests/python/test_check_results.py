@@ -74,6 +74,20 @@ def test_a_bad_result_fails(checker, swept, name, change, item, cause):
     assert any(cause in error for error in report.errors(item)), report.text
 
 
+@pytest.mark.parametrize(
+    ("name", "kaon"),
+    [
+        ("agg_4.json", {"replaced": {"model": "/other"}}),
+        ("agg_4.json", {"replaced": {"draft_model": "/other"}}),
+        ("eval_16.json", {"replaced": {"model": "/other"}}),
+        ("eval_16.json", {"replaced_data": "/other"}),
+    ],
+)
+def test_what_a_sweep_replaced_does_not_pass_for_the_recipes(checker, swept, name, kaon):
+    swept(FORCED)(name, kaon)
+    assert checker.check(FORCED, "--results", "run").says("results", "skipped", "/other")
+
+
 def test_missing_and_failed_points_are_all_named(checker, swept):
     failure = swept(plain())("agg_2.json", {"error": "out of memory"})
     checker.write("run/failed_2.json", json.dumps(failure))
@@ -138,7 +152,7 @@ def test_what_a_real_sweep_writes_is_matched_to_its_recipe(checker, sweep):
     kaon = {"speculation": {"k": 2, "golden": "golden.yaml", "acceptance": "forced"}, "eval": gate}
     recipe = sweeping.entry(sweeping.fixed(sweeping.row(2, spec_decoding="mtp"), isl=96), kaon)
     sweep.write(key=recipe).run()
-    report = checker.check(recipe, "--results", sweep.out)
+    report = checker.check(recipe, "--results", sweep.out, "--model", sweep.model)
     assert "has 1 point" in report.only_error("coverage")
     for item in ("results", "chat-template", "golden-acceptance"):
         assert report.outcomes[item] == "passed", report.text

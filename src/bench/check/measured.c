@@ -37,6 +37,25 @@ static void fail_missing(review *r, const recipe_point *p, int32_t conc) {
     fail_result(r, p, "%s has no result at concurrency %d", p->name, conc);
 }
 
+/* A sweep's flags leave the fingerprint as it is. The same flag given to the check vouches for the copy. */
+static void note_replacement(review *r, const json_t *used, const char *vouched, const char *what) {
+    const char *source = json_string_value(used);
+    char *resolved = vouched ? realpath(vouched, NULL) : NULL;
+    if (source && (!vouched || strcmp(source, resolved ? resolved : vouched) != 0))
+        note(r->findings, REVIEW_RESULTS, SKIPPED, "whether %s is the recipe's %s", source, what);
+    free(resolved);
+}
+
+static void note_replacements(review *r, const result_identity *id) {
+    const recipe_sources *given = &r->request->recipes;
+    /* Of another's server, --model replaces only the tokenizer. */
+    const json_t *replaced = json_member(id->kaon, "external") ? NULL : json_member(id->kaon, "replaced");
+    note_replacement(r, json_member(replaced, "model"), given->model, "model: name it with --model if so");
+    note_replacement(r, json_member(replaced, "draft_model"), given->draft_model,
+                     "draft: name it with --draft-model if so");
+    note_replacement(r, json_member(id->kaon, "replaced_data"), NULL, "set of questions");
+}
+
 static void review_throughput(review *r, const recipe_point *p, int32_t conc) {
     const result_point *result = point_result(r, p, conc);
     if (!result)
@@ -47,6 +66,8 @@ static void review_throughput(review *r, const recipe_point *p, int32_t conc) {
         fail_result(r, p, "%s is from random weights, and the recipe asks for real ones", result->id.path);
     else
         note_point(r->findings, REVIEW_RESULTS, PASSED, "a valid result has the recipe's fingerprint");
+    if (result)
+        note_replacements(r, &result->id);
 }
 
 /* NAN if nothing gives one. */
@@ -84,6 +105,7 @@ static void review_evals(review *r, const recipe_point *p, int32_t conc, bool du
     for (int32_t i = 0; i < r->results.n_evals; i++) {
         if (is_result_of(&r->results.evals[i].id, p, conc)) {
             judge_eval(r, p, &r->results.evals[i], thresholds);
+            note_replacements(r, &r->results.evals[i].id);
             due = false;
         }
     }
