@@ -30,6 +30,8 @@ static const struct {
     {METRIC_GPU_USAGE, "vllm:kv_cache_usage_perc", ""},
     {METRIC_GPU_USAGE, "sglang:token_usage", ""},
     {METRIC_CPU_USAGE, "vllm:cpu_cache_usage_perc", ""},
+    {METRIC_CPU_USAGE, "vllm:cpu_kv_cache_usage_perc", ""},
+    {METRIC_CPU_USAGE, "vllm:kv_offload_cpu_cache_usage_perc", ""},
 };
 
 json_t *json_figure(double value) {
@@ -48,6 +50,12 @@ static double label_number(const char *line, const char *name) {
     return NAN;
 }
 
+/* SGLang's ranks each report the pool that they share, unless they are data-parallel. */
+static bool repeats_first_rank(const char *line) {
+    return label_number(line, "pp_rank") > 0 ||
+           (label_number(line, "tp_rank") > 0 && isnan(label_number(line, "dp_rank")));
+}
+
 /* The series of a name are summed over engines, but of shares the highest counts. */
 static void read_line(double *values, const char *line) {
     size_t name_len = strcspn(line, "{ \t");
@@ -56,6 +64,8 @@ static void read_line(double *values, const char *line) {
             !strstr(line, sources[i].label))
             continue;
         server_metric metric = sources[i].metric;
+        if (metric == METRIC_POOL_TOKENS && repeats_first_rank(line))
+            continue;
         const char *brace = strrchr(line, '}');
         double value = metric == METRIC_POOL_TOKENS && *sources[i].label
                            ? label_number(line, "num_gpu_blocks") * label_number(line, "block_size")
