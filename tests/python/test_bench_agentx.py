@@ -335,6 +335,18 @@ def test_the_server_says_what_it_cached_and_whether_it_is_real(bench, mock):
         assert words in bench.stdout
 
 
+def test_sglangs_ranks_share_one_pool(bench, mock):
+    pools = [f'sglang:max_total_num_tokens{{pp_rank="0",tp_rank="{rank}"}} 1000.0' for rank in range(2)]
+    mock.pages["/metrics"] = lambda: "\n".join(pools)
+    assert bench.once([trace(chain([0]))]).result["kv_cache_pool_tokens"] == 1000
+
+
+@pytest.mark.parametrize("name", ["cpu_kv_cache_usage_perc", "kv_offload_cpu_cache_usage_perc"])
+def test_vllms_host_tier_is_read_under_its_names(bench, mock, name):
+    mock.pages["/metrics"] = lambda: f"vllm:{name} 0.25"
+    assert bench.once([trace(chain([0]))]).result["server_metrics"]["kv_cache"]["cpu_usage_pct"] == 0.25
+
+
 def test_what_a_server_does_not_say_is_null(bench):
     bench.once([trace(chain([0]))])
     assert (bench.result["server_metrics"], bench.result["request_metrics"]["latency"]["itl"]) == ({}, {})
@@ -396,6 +408,14 @@ def test_a_request_that_outlasts_the_drain_is_cut_off(bench, mock):
     released.set()
     assert (bench.ours["requests_cut_off"], bench.records) == (1, [])
     assert bench.ours["invalid_reasons"][0] == "no measured request succeeded"
+
+
+def test_a_server_that_hangs_after_a_good_start_is_invalid(bench, mock):
+    released = threading.Event()
+    mock.behave = lambda request: released.wait(60) if request.index else chat_stream(request)
+    bench.once([trace(chain([0, 1]))], "--benchmark-duration", 1.5, "--benchmark-grace-period", 0)
+    released.set()
+    assert "the server stalled" in bench.ours["invalid_reasons"][0]
 
 
 def test_a_trace_over_the_context_limit_is_left_out_whole(bench):

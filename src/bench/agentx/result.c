@@ -202,6 +202,11 @@ static json_t *judge(const totals *t, const replay_log *log, kaon_error *fault) 
                                            t->n_overflows, (int)n_ended, MAX_OVERFLOW_PERCENT));
     const char *first = json_string_value(json_array_get(reasons, 0));
     error_set(fault, first ? KAON_FAILED : KAON_OK, "", "%s", first ? first : "");
+    /* Rates end at the last reply, so they would be those of the good start alone. */
+    double busy_seconds = t->last_end - t->first_start;
+    if (log->n_cut_off && !log->abort_reason && busy_seconds < log->measured_seconds / 2)
+        json_array_append_new(reasons, json_sprintf("the server stalled: no reply ended after %.1f of %.1f s",
+                                                    busy_seconds, log->measured_seconds));
     if (log->measured_seconds < MIN_SECONDS)
         json_array_append_new(reasons, json_sprintf("it measured for %.1f s, which is under %d s",
                                                     floor(log->measured_seconds * 10) / 10, MIN_SECONDS));
