@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "bench/agentx/result.h"
+#include "bench/output.h"
 #include "cli/command.h"
 #include "weights/hub.h"
 
@@ -80,19 +81,10 @@ static void catch_signals(void) {
     signal(SIGPIPE, SIG_IGN);
 }
 
-static void append_json(buffer *out, const json_t *value, size_t flags) {
-    char *text = json_dumps(value, flags | JSON_REAL_PRECISION(15));
-    buffer_printf(out, "%s\n", text);
-    free(text);
-}
-
 static bool save(const char *folder, const char *name, buffer *text, kaon_error *err) {
     char *path = xsprintf("%s/%s", folder, name);
-    bool ok = file_write(path, text->len ? text->data : "", text->len, err);
-    if (ok)
-        log_info("wrote %s", path);
+    bool ok = output_save(path, text, err);
     free(path);
-    buffer_free(text);
     return ok;
 }
 
@@ -101,10 +93,10 @@ static bool report(const agentx_settings *s, const trace_set *traces, const repl
     kaon_error fault;
     json_t *result = agentx_result_make(&s->replay, traces, log, &fault);
     buffer summary = {0}, records = {0};
-    append_json(&summary, result, JSON_INDENT(2));
+    json_put_document(&summary, result);
     for (size_t i = 0; i < log->n_records; i++) {
         json_t *record = agentx_record_describe(&log->records[i]);
-        append_json(&records, record, JSON_COMPACT);
+        json_put_line(&records, record);
         json_decref(record);
     }
     bool ok = save(s->folder, "requests_agentx.jsonl", &records, err);

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "bench/output.h"
 #include "bench/samples.h"
 
 #include <math.h>
@@ -20,20 +21,6 @@ typedef struct {
     int32_t n_warmups, n_failed_warmups;
     json_t *categories;
 } totals;
-
-/* What a server sent, or a path, may be any bytes. */
-static json_t *json_text(const char *bytes) {
-    json_t *text = json_string(bytes);
-    if (text)
-        return text;
-    char *ascii = xstrdup(bytes);
-    for (char *c = ascii; *c; c++)
-        if ((unsigned char)*c > 0x7f)
-            *c = '?';
-    text = json_string(ascii);
-    free(ascii);
-    return text;
-}
 
 static void add_failure(totals *t, const request_record *r) {
     char category[32] = "broken_reply";
@@ -181,16 +168,17 @@ static json_t *describe_dataset(const replay_options *options, const trace_set *
         n_turns += t->n_turns;
         n_orphans += t->n_orphans;
     }
-    return json_pack("{ss so si si si si si}", "loader", "weka_trace", "path", json_text(options->input_path),
-                     "traces", traces->n_traces, "agents", n_agents, "requests", n_turns,
-                     "traces_over_context", traces->n_too_long, "subagents_dropped", n_orphans);
+    return json_pack("{ss so si si si si si}", "loader", "weka_trace", "path",
+                     json_any_text(options->input_path), "traces", traces->n_traces, "agents", n_agents,
+                     "requests", n_turns, "traces_over_context", traces->n_too_long, "subagents_dropped",
+                     n_orphans);
 }
 
 static json_t *judge(const totals *t, const replay_log *log, kaon_error *fault) {
     json_t *reasons = json_array();
     int64_t n_ended = t->n_good + t->n_failed;
     if (log->abort_reason)
-        json_array_append_new(reasons, json_text(log->abort_reason));
+        json_array_append_new(reasons, json_any_text(log->abort_reason));
     if (!t->n_good)
         json_array_append_new(reasons, json_string("no measured request succeeded"));
     if (100LL * t->n_failed > MAX_ERROR_PERCENT * n_ended)
@@ -296,5 +284,5 @@ json_t *agentx_record_describe(const request_record *r) {
                      json_count(r->n_cached < 0 ? NAN : (double)r->n_cached), "output_tokens", r->n_output,
                      "recorded_input_tokens", turn->n_input, "recorded_output_tokens", turn->n_output,
                      "blocks", turn->n_ids, "blocks_seen", turn->n_seen, "error",
-                     r->failure ? json_text(r->failure) : json_null());
+                     r->failure ? json_any_text(r->failure) : json_null());
 }

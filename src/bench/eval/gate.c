@@ -1,12 +1,12 @@
 #include "bench/eval/gate.h"
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "bench/eval/dataset.h"
 #include "bench/eval/server_facts.h"
+#include "bench/output.h"
 
 #include <stdio.h>
 
@@ -65,27 +65,12 @@ static bool settle_exam(gate *g, kaon_error *err) {
     return load_problems(g, err);
 }
 
-static void append_json(buffer *text, const json_t *value, size_t flags) {
-    char *dumped = json_dumps(value, flags);
-    buffer_printf(text, "%s\n", dumped);
-    free(dumped);
-}
-
-/* Frees the text. */
-static bool save_text(buffer *text, const char *path, kaon_error *err) {
-    bool ok = file_write(path, text->data, text->len, err);
-    buffer_free(text);
-    if (ok)
-        log_info("wrote %s", path);
-    return ok;
-}
-
 static bool save_records(const json_t *records, const char *path, kaon_error *err) {
     buffer text = {0};
     for (size_t i = 0; i < json_array_size(records); i++)
         if (json_is_object(json_array_get(records, i)))
-            append_json(&text, json_array_get(records, i), 0);
-    return save_text(&text, path, err);
+            json_put_line(&text, json_array_get(records, i));
+    return output_save(path, &text, err);
 }
 
 /* Under a name of their own, so that an earlier run's result keeps its records. */
@@ -130,9 +115,9 @@ static void add_scores(json_t *result, const gate *g, double seconds) {
 static bool save_result(const gate *g, json_t *result, kaon_error *err) {
     buffer text = {0};
     if (g->options->output)
-        append_json(&text, result, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+        json_put_document(&text, result);
     json_decref(result);
-    return !g->options->output || save_text(&text, g->options->output, err);
+    return !g->options->output || output_save(g->options->output, &text, err);
 }
 
 static void print_scores(const gate *g, const char *verdict) {

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "bench/output.h"
 #include "bench/sweep/records.h"
 
 #include <errno.h>
@@ -39,12 +40,11 @@ char *logs_path(const char *folder, const char *name) {
 }
 
 bool result_write(const char *folder, const char *kind, const char *name, json_t *record, kaon_error *err) {
-    char *path = result_path(folder, kind, name),
-         *text = json_dumps(record, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-    char *line = xsprintf("%s\n", text);
-    bool ok = file_write(path, line, strlen(line), err);
-    free(line);
-    free(text);
+    char *path = result_path(folder, kind, name);
+    buffer text = {0};
+    json_put_document(&text, record);
+    bool ok = file_write(path, text.data, text.len, err);
+    buffer_free(&text);
     free(path);
     return ok;
 }

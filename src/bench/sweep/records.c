@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "bench/report/escape.h"
+#include "bench/output.h"
 
 #include <math.h>
 #include <sodium.h>
@@ -16,17 +16,6 @@ const char *point_text(const recipe_point *p, const char *field) {
 
 bool point_is_for_kaon(const recipe_point *p) {
     return strcmp(point_text(p, "framework"), "kaon") == 0;
-}
-
-json_t *json_any_text(const char *text) {
-    json_t *value = json_string(text);
-    if (value)
-        return value;
-    buffer visible = {0};
-    put_visible(&visible, text);
-    value = json_string(visible.data);
-    buffer_free(&visible);
-    return value;
 }
 
 void record_set(json_t *record, const char *key, json_t *value) {

@@ -25,6 +25,3 @@ void record_set(json_t *record, const char *key, json_t *value);
 bool record_add_fixed(json_t *record, const json_t *raw, int32_t n_gpus, kaon_error *err);
 /* Adds what a replay or an eval wrote. The record's own fields win. */
 void record_add_output(json_t *record, json_t *output, int32_t n_gpus);
-
-/* Bytes that are not UTF-8 are spelled out. */
-json_t *json_any_text(const char *text);

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "bench/output.h"
 #include "bench/sweep/commands.h"
 #include "bench/sweep/records.h"
 #include "bench/sweep/target.h"

@@ -1,9 +1,9 @@
 #include "bench/sweep/sweep.h"
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "bench/output.h"
 #include "bench/report/report.h"
 #include "bench/sweep/child.h"
 #include "bench/sweep/stages.h"
@@ -40,11 +40,8 @@ static bool write_form(const report *r, void (*write)(buffer *, const report *),
     buffer text = {0};
     write(&text, r);
     char *path = xsprintf("%s/%s", folder, name);
-    bool ok = file_write(path, text.data, text.len, err);
-    if (ok)
-        log_info("wrote %s", path);
+    bool ok = output_save(path, &text, err);
     free(path);
-    buffer_free(&text);
     return ok;
 }
 

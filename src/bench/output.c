@@ -1,0 +1,38 @@
+#include "bench/output.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "bench/report/escape.h"
+
+json_t *json_any_text(const char *text) {
+    json_t *value = json_string(text);
+    if (value)
+        return value;
+    buffer visible = {0};
+    put_visible(&visible, text);
+    value = json_string(visible.data);
+    buffer_free(&visible);
+    return value;
+}
+
+static void put_json(buffer *out, const json_t *value, size_t flags) {
+    char *text = json_dumps(value, flags | JSON_REAL_PRECISION(15));
+    buffer_printf(out, "%s\n", text);
+    free(text);
+}
+
+void json_put_line(buffer *out, const json_t *value) {
+    put_json(out, value, JSON_COMPACT);
+}
+
+void json_put_document(buffer *out, const json_t *value) {
+    put_json(out, value, JSON_INDENT(2));
+}
+
+bool output_save(const char *path, buffer *text, kaon_error *err) {
+    bool ok = file_write(path, text->len ? text->data : "", text->len, err);
+    buffer_free(text);
+    if (ok)
+        log_info("wrote %s", path);
+    return ok;
+}

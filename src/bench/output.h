@@ -1,0 +1,13 @@
+/* How the benchmark commands write their files. Numbers keep 15 digits, so that 0.1 stays 0.1. */
+#pragma once
+#include "base/buffer.h"
+#include "base/json.h"
+
+/* A string of what a server sent, or of a path. Bytes that are not UTF-8 are spelled out. */
+json_t *json_any_text(const char *text);
+/* One line of a JSON-lines file. */
+void json_put_line(buffer *out, const json_t *value);
+/* A whole file, indented. */
+void json_put_document(buffer *out, const json_t *value);
+/* Writes the text whole or not at all, logs that, and frees the text. */
+bool output_save(const char *path, buffer *text, kaon_error *err);
