@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "bench/completion.h"
+#include "bench/json_call.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -52,20 +53,15 @@ static void on_page(void *user, const char *bytes, size_t len) {
         buffer_append(&r->page, bytes, len);
 }
 
-static void get_page(replay *r, const char *path, void (*on_end)(void *, const char *)) {
+static void on_metrics(void *user, const char *failure);
+
+static void read_metrics(replay *r) {
     buffer_truncate(&r->page, 0);
-    client_send(r->client, &(client_request){.path = path,
+    client_send(r->client, &(client_request){.path = "/metrics",
                                              .timeout_seconds = PAGE_TIMEOUT_SECONDS,
                                              .on_data = on_page,
-                                             .on_end = on_end,
+                                             .on_end = on_metrics,
                                              .user = r});
-}
-
-static void on_server_info(void *user, const char *failure) {
-    replay *r = user;
-    kaon_error ignored;
-    if (!failure)
-        r->log->server_info = json_parse(r->page.data, r->page.len, "/server_info", &ignored);
 }
 
 /* The measurement starts only after the first reading, so that the counters cover exactly its requests. */
@@ -252,7 +248,7 @@ static void on_timer(void *user) {
         write_slice(r);
     if (!r->scraping && (phase == SCHEDULE_READY || now >= r->next_scrape)) {
         r->scraping = true;
-        get_page(r, "/metrics", on_metrics);
+        read_metrics(r);
     }
     if (now >= r->next_progress)
         show_progress(r, now);
@@ -272,8 +268,8 @@ static void warn_of_long_traces(const trace_set *traces, const json_t *server_in
 }
 
 static void play(replay *r, const trace_set *traces) {
-    get_page(r, "/server_info", on_server_info);
-    client_run(r->client);
+    json_call call;
+    r->log->server_info = json_call_get_object(&call, r->client, "/server_info", PAGE_TIMEOUT_SECONDS);
     warn_of_long_traces(traces, r->log->server_info);
     if (!r->options->schedule.once)
         log_info("warming up %d lanes", r->options->schedule.n_lanes);
@@ -286,7 +282,7 @@ static void play(replay *r, const trace_set *traces) {
     client_timer_set(r->timer, 0);
     client_run(r->client);
     if (r->log->metrics.n_readings && !*r->options->interrupted) {
-        get_page(r, "/metrics", on_metrics);
+        read_metrics(r);
         client_run(r->client);
     }
     client_timer_free(r->timer);

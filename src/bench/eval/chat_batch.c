@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "bench/eval/json_call.h"
+#include "bench/json_call.h"
 
 #include <string.h>
 

@@ -1,18 +1,16 @@
 #include "bench/eval/server_facts.h"
 
 #include "base/numbers.h"
-#include "bench/eval/json_call.h"
+#include "bench/json_call.h"
 
 #include <string.h>
 
 enum { PATIENCE_SECONDS = 60 };
 
 static bool get_object(json_t **object, client *c, const char *path, kaon_error *err) {
-    json_call call = {0};
-    json_call_send(&call, c, (client_request){.path = path, .timeout_seconds = PATIENCE_SECONDS});
-    client_run(c);
-    *object = json_is_object(call.reply) ? json_incref(call.reply) : json_object();
-    json_decref(call.reply);
+    json_call call;
+    json_t *page = json_call_get_object(&call, c, path, PATIENCE_SECONDS);
+    *object = page ? page : json_object();
     return call.status || refuse(err, "GET %s: %s", path, call.failure.message);
 }
 

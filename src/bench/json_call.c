@@ -1,4 +1,4 @@
-#include "bench/eval/json_call.h"
+#include "bench/json_call.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,4 +38,14 @@ void json_call_send(json_call *call, client *c, client_request request) {
     request.on_end = on_end;
     request.user = call;
     client_send(c, &request);
+}
+
+json_t *json_call_get_object(json_call *call, client *c, const char *path, double timeout_seconds) {
+    *call = (json_call){0};
+    json_call_send(call, c, (client_request){.path = path, .timeout_seconds = timeout_seconds});
+    client_run(c);
+    json_t *object = json_is_object(call->reply) ? json_incref(call->reply) : NULL;
+    json_decref(call->reply);
+    call->reply = NULL;
+    return object;
 }

@@ -15,3 +15,5 @@ typedef struct {
 
 /* The request's callbacks are this module's to set. */
 void json_call_send(json_call *call, client *c, client_request request);
+/* Waits for the reply, and gives it if it is an object, or else NULL. `call` tells what happened. */
+json_t *json_call_get_object(json_call *call, client *c, const char *path, double timeout_seconds);
