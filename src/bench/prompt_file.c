@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "bench/text_lines.h"
 
 #include <string.h>
 
@@ -45,8 +46,6 @@ static bool read_object(reader *r, json_t *prompt, const json_t *row, kaon_error
 static bool read_line(reader *r, int number, const char *line, size_t len, kaon_error *err) {
     if (memchr(line, 0, len))
         return refuse(err, "it holds a NUL byte; the file must be UTF-8 text");
-    if (strspn(line, BLANKS) >= len)
-        return true;
     json_t *prompt = json_pack("{si}", "line", number);
     json_array_append_new(r->prompts, prompt);
     json_error_t syntax;
@@ -73,15 +72,9 @@ static bool holds_json(const char *path, const char *text) {
 
 static bool read_lines(reader *r, const char *path, const buffer *file, kaon_error *err) {
     r->is_json = holds_json(path, file->data);
-    const char *line = file->data, *end = line + file->len;
-    for (int number = 1; line < end; number++) {
-        size_t len = 0;
-        while (line + len < end && line[len] != '\n' && line[len] != '\r')
-            len++;
-        if (!read_line(r, number, line, len, err))
-            return refuse_within(err, "%s, line %d", path, number);
-        line += len + (strncmp(line + len, "\r\n", 2) == 0 ? 2 : line + len < end);
-    }
+    for (text_line line = {0}; text_line_next(&line, file);)
+        if (!read_line(r, line.number, line.text, line.len, err))
+            return refuse_within(err, "%s, line %d", path, line.number);
     if (r->n_with_later_turns)
         log_warning("%d prompts have several turns; only the first of each is used", r->n_with_later_turns);
     return json_array_size(r->prompts) || refuse(err, "%s holds no prompt", path);

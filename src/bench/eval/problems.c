@@ -4,10 +4,9 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "bench/eval/answers.h"
+#include "bench/text_lines.h"
 
 #include <string.h>
-
-#define BOM "\xef\xbb\xbf"
 
 static bool read_text(const json_t *row, const char *key, const char **text, kaon_error *err) {
     return json_get_string(row, key, text, err) &&
@@ -43,13 +42,8 @@ static bool add_row(problem_set *set, const json_t *row, int line, kaon_error *e
 }
 
 static bool add_line(problem_set *set, const char *text, size_t len, int line, kaon_error *err) {
-    /* Files that were joined have a mark at each joint. */
-    size_t start = strncmp(text, BOM, strlen(BOM)) == 0 ? strlen(BOM) : 0;
-    if (start + strspn(text + start, " \t") >= len)
-        return true;
     json_error_t cause;
-    json_t *row = json_loadb(text + start, len - start,
-                             JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &cause);
+    json_t *row = json_loadb(text, len, JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &cause);
     bool ok =
         row ? add_row(set, row, line, err)
             : refuse(err, "each line must be one JSON object: %s (column %d)", cause.text, cause.column);
@@ -60,15 +54,9 @@ static bool add_line(problem_set *set, const char *text, size_t len, int line, k
 static bool add_lines(problem_set *set, const buffer *text, kaon_error *err) {
     if (memchr(text->data, 0, text->len))
         return refuse(err, "%s is UTF-16 or binary; save it as JSON lines in UTF-8", set->path);
-    int line = 1;
-    for (const char *at = text->data; *at; line++) {
-        size_t len = strcspn(at, "\r\n");
-        if (!add_line(set, at, len, line, err))
+    for (text_line line = {0}; text_line_next(&line, text);)
+        if (!add_line(set, line.text, line.len, line.number, err))
             return false;
-        at += len;
-        at += *at == '\r';
-        at += *at == '\n';
-    }
     return set->n || refuse(err, "%s holds no questions", set->path);
 }
 
