@@ -2,7 +2,7 @@
 #pragma once
 #include "bench/report/report.h"
 
-/* Returned by value, so that it can be an argument. It never holds text from a file. */
+/* Returned by value, so that it can be an argument. A long name from a file is cut. */
 typedef struct {
     char text[96];
 } phrase;
