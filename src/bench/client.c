@@ -110,6 +110,13 @@ static void count_closed(client *c) {
         event_base_loopbreak(c->loop);
 }
 
+char *client_server_root(const char *url) {
+    size_t len = strlen(url);
+    len -= len && url[len - 1] == '/';
+    len -= len > 3 && strncmp(url + len - 3, "/v1", 3) == 0 ? 3 : 0;
+    return xsprintf("%.*s", (int)len, url);
+}
+
 client *client_open(const client_options *options, kaon_error *err) {
     client *c = xcalloc(1, sizeof *c);
     c->timeout_seconds = options->timeout_seconds;

@@ -22,6 +22,9 @@ typedef struct {
     void *user;
 } client_request;
 
+/* The URL without a final /v1, with which clients of OpenAI's API are usually given it. The caller frees it.
+ */
+char *client_server_root(const char *url);
 client *client_open(const client_options *options, kaon_error *err);
 void client_close(client *c);
 

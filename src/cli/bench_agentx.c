@@ -137,6 +137,8 @@ static bool bench_agentx(const kaon_options *engine, const void *settings, kaon_
     if (plan->duration == 0)
         plan->duration = plan->once ? INFINITY : DEFAULT_SECONDS;
 
+    char *url = client_server_root(s.replay.server.base_url);
+    s.replay.server.base_url = url;
     trace_set traces;
     body_style style = {0};
     replay_log log = {0};
@@ -150,6 +152,7 @@ static bool bench_agentx(const kaon_options *engine, const void *settings, kaon_
     replay_log_free(&log);
     body_style_free(&style);
     trace_set_free(&traces);
+    free(url);
     return ok;
 }
 

@@ -1,5 +1,6 @@
 #include "base/log.h"
 #include "base/memory.h"
+#include "bench/client.h"
 #include "bench/sweep/child.h"
 #include "bench/sweep/sweep.h"
 #include "cli/command.h"
@@ -164,14 +165,6 @@ static char *default_folder(const char *recipe) {
                     (int)(extension && extension > name ? (size_t)(extension - name) : strlen(name)), name);
 }
 
-/* Clients of OpenAI's API are usually given the URL with /v1. */
-static char *server_root(const char *url) {
-    size_t len = strlen(url);
-    len -= url[len - 1] == '/';
-    len -= len > 3 && strncmp(url + len - 3, "/v1", 3) == 0 ? 3 : 0;
-    return xsprintf("%.*s", (int)len, url);
-}
-
 static bool run_recipes(const sweep_settings *s, kaon_error *err) {
     recipe_set set;
     sweep_plan plan = {.set = &set};
@@ -189,7 +182,8 @@ static bool run_recipes(const sweep_settings *s, kaon_error *err) {
 static bool bench_sweep(const kaon_options *engine, const void *settings, kaon_error *err) {
     (void)engine;
     sweep_settings s = *(const sweep_settings *)settings;
-    char *folder = default_folder(s.files.items[0]), *url = s.sweep.url ? server_root(s.sweep.url) : NULL;
+    char *folder = default_folder(s.files.items[0]),
+         *url = s.sweep.url ? client_server_root(s.sweep.url) : NULL;
     s.sources.paths = s.files.items;
     s.sources.n_paths = s.files.n;
     s.sweep.sources = &s.sources;

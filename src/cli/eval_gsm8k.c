@@ -114,11 +114,6 @@ static int length_without(const char *text, int len, const char *ending) {
     return start >= 0 && strncmp(text + start, ending, strlen(ending)) == 0 ? start : len;
 }
 
-static char *server_root(const char *url) {
-    int len = length_without(url, (int)strlen(url), "/");
-    return xsprintf("%.*s", length_without(url, len, "/v1"), url);
-}
-
 static char *records_beside(const char *output) {
     int stem = output ? length_without(output, (int)strlen(output), ".json") : 0;
     return output && output[stem] ? xsprintf("%.*s.records.jsonl", stem, output) : NULL;
@@ -128,7 +123,7 @@ static bool eval_gsm8k(const kaon_options *engine, const void *settings, kaon_er
     (void)engine;
     const eval_settings *s = settings;
     gate_options gate = s->gate;
-    char *url = server_root(gate.server.base_url), *records = records_beside(gate.output);
+    char *url = client_server_root(gate.server.base_url), *records = records_beside(gate.output);
     gate.server.base_url = url;
     gate.records = gate.records ? gate.records : records;
     signal(SIGPIPE, SIG_IGN);

@@ -335,6 +335,11 @@ def test_the_server_says_what_it_cached_and_whether_it_is_real(bench, mock):
         assert words in bench.stdout
 
 
+def test_the_url_may_end_in_v1(bench, mock):
+    bench.once([trace(chain([0]))], "--url", mock.url + "/v1/")
+    assert [request.path for request in mock.posts] == ["/v1/chat/completions"]
+
+
 def test_sglangs_ranks_share_one_pool(bench, mock):
     pools = [f'sglang:max_total_num_tokens{{pp_rank="0",tp_rank="{rank}"}} 1000.0' for rank in range(2)]
     mock.pages["/metrics"] = lambda: "\n".join(pools)
