@@ -36,10 +36,13 @@ qwen3.827b-fp8-h100-kaon-mtp:
     agentic-coding:
     - dram-utilization: 0.6
       kaon:
+        server:
+          --max-model-len: 262_144
         agentic:
           # A folder of weka traces, such as traces/ of github.com/callanjfox/kv-cache-tester. None are shipped.
           traces: traces
-          max-context-length: 262_144
+          # As in AgentX's 256k corpus. The rest of the context is for the chat template.
+          max-context-length: 256_000
       search-space:
       - {tp: 1, spec-decoding: mtp, kv-offloading: none, conc-list: [1, 2, 4, 6, 8, 12]}
       - tp: 1

@@ -184,3 +184,13 @@ def test_the_server_takes_the_flags_of_the_shipped_recipes(expander, build_dir):
         # Every flag is parsed before the stray operand is noticed.
         command = [build_dir / "kaon", "serve", "model", "stray", *point["server-args"][1:]]
         assert 'unexpected argument "stray"' in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_the_longest_trace_of_the_27b_recipe_leaves_room_for_the_template(expander):
+    points = points_of(expander.run(ROOT / "recipes/qwen3.8-27b-fp8-h100.yaml", "--details"))
+    agentic = [point for point in points if "agentic" in point["kaon"]]
+    assert agentic
+    for point in agentic:
+        words = point["server-args"]
+        context = int(words[words.index("--max-model-len") + 1])
+        assert context - point["kaon"]["agentic"]["max-context-length"] >= 4096
