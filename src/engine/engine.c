@@ -270,10 +270,14 @@ uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extr
     sequence_find_turns(&r->seq, e->turns.user, e->turns.assistant);
     r->sink = sink;
     r->user = user;
-    uint64_t id = inbox_submit(e->inbox, r, err);
+    uint64_t id = inbox_submit(e->inbox, r, extras.is_held, err);
     if (!id)
         request_free(r);
     return id;
+}
+
+void engine_start_held(kaon_engine *e, const uint64_t *ids, int32_t n) {
+    inbox_post_held(e->inbox, ids, n);
 }
 
 uint64_t kaon_submit(kaon_engine *e, const kaon_request *request, kaon_sink sink, void *user,

@@ -35,15 +35,18 @@ int64_t engine_max_open(const kaon_engine *e);
 /* What kaon_submit checks of the request itself, so that a group can be refused before any of it runs. */
 bool engine_check_request(const kaon_engine *e, const kaon_request *request, kaon_error *err);
 
-/* What a chat adds to a request. Either may be NULL. */
+/* What a chat adds to a request. Either pointer may be NULL. */
 typedef struct {
     /* Must last until the last event. Stop strings then apply to PART_TEXT alone. */
     const reply_format *format;
     token_guide *guide; /* the engine frees it, also if it refuses the request */
+    bool is_held;       /* until engine_start_held, or a cancel */
 } request_extras;
 
 uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extras extras, kaon_sink sink,
                        void *user, kaon_error *err);
+/* The scheduler sees them all at once, so that it runs their common prefix once. */
+void engine_start_held(kaon_engine *e, const uint64_t *ids, int32_t n);
 
 /* Every event that a sink gets is the start of one of these. */
 typedef struct {

@@ -62,7 +62,7 @@ static void post_cancelled(inbox *in, open_request *r) {
     post(in, r);
 }
 
-uint64_t inbox_submit(inbox *in, open_request *r, kaon_error *err) {
+uint64_t inbox_submit(inbox *in, open_request *r, bool is_held, kaon_error *err) {
     uint64_t id = 0;
     pthread_mutex_lock(&in->lock);
     if (in->news.shut) {
@@ -74,18 +74,35 @@ uint64_t inbox_submit(inbox *in, open_request *r, kaon_error *err) {
         id = r->id = ++in->last_id;
         LIST_INSERT_HEAD(&in->by_id[id % ID_BUCKETS], r, id_link);
         in->n_open++;
-        post(in, r);
+        if (!is_held)
+            post(in, r);
     }
     pthread_mutex_unlock(&in->lock);
     return id;
 }
 
+static open_request *find_open(const inbox *in, uint64_t id) {
+    open_request *r = LIST_FIRST(&in->by_id[id % ID_BUCKETS]);
+    while (r && r->id != id)
+        r = LIST_NEXT(r, id_link);
+    return r;
+}
+
+void inbox_post_held(inbox *in, const uint64_t *ids, int32_t n) {
+    pthread_mutex_lock(&in->lock);
+    for (int32_t i = 0; i < n; i++) {
+        open_request *r = find_open(in, ids[i]);
+        if (r && !r->cancelled)
+            post(in, r);
+    }
+    pthread_mutex_unlock(&in->lock);
+}
+
 void inbox_cancel(inbox *in, uint64_t id) {
     pthread_mutex_lock(&in->lock);
-    open_request *r;
-    LIST_FOREACH (r, &in->by_id[id % ID_BUCKETS], id_link)
-        if (r->id == id)
-            post_cancelled(in, r);
+    open_request *r = find_open(in, id);
+    if (r)
+        post_cancelled(in, r);
     pthread_mutex_unlock(&in->lock);
 }
 

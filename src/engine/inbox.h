@@ -11,7 +11,8 @@ void inbox_free(inbox *in);
 /* Any thread. */
 
 /* Returns the request's id, or 0 if the inbox is full or shut; the caller then still owns the request. */
-uint64_t inbox_submit(inbox *in, open_request *r, kaon_error *err);
+uint64_t inbox_submit(inbox *in, open_request *r, bool is_held, kaon_error *err);
+void inbox_post_held(inbox *in, const uint64_t *ids, int32_t n);
 void inbox_cancel(inbox *in, uint64_t id);
 /* Refuses later requests for this reason, and posts all open ones as cancelled. The first call counts. */
 void inbox_shut(inbox *in, const kaon_error *reason);

@@ -234,16 +234,19 @@ static void on_arrival(evutil_socket_t unused, short what, void *arg) {
 
 static bool submit_choices(generation *g, kaon_error *err) {
     const generation_request *r = g->options.request;
+    uint64_t ids[MAX_CHOICES];
     for (int32_t i = 0; i < g->n_choices; i++) {
         kaon_request request = choice_request(r, i);
-        request_extras extras = {r->format, r->grammar ? grammar_start(r->grammar) : NULL};
+        request_extras extras = {r->format, r->grammar ? grammar_start(r->grammar) : NULL, .is_held = true};
         submission *choice = &g->choices[i];
         choice->owner = g;
-        choice->id = engine_submit(g->options.engine, &request, extras, on_engine_event, choice, err);
+        ids[i] = choice->id =
+            engine_submit(g->options.engine, &request, extras, on_engine_event, choice, err);
         if (!choice->id)
             return false;
         g->n_open++;
     }
+    engine_start_held(g->options.engine, ids, g->n_choices);
     return true;
 }
 
