@@ -136,7 +136,7 @@ static double take_turn(kaon_engine *e) {
 
 static void *run_steps(void *engine) {
     kaon_engine *e = engine;
-    for (double patience = INFINITY;; patience = take_turn(e)) {
+    for (double patience = INFINITY;;) {
         inbox_news news = inbox_poll(e->inbox, patience);
         if (news.n_resets)
             reset_cache(e, &news);
@@ -144,6 +144,7 @@ static void *run_steps(void *engine) {
             take_posted(e);
         if (news.shut)
             break;
+        patience = take_turn(e);
     }
     while (!e->device_lost && steps_in_flight(e) > 0)
         collect_step(e);

@@ -2,6 +2,6 @@
 #pragma once
 #include "engine/engine.h"
 
-void events_pack(buffer *packed, int32_t choice, const engine_event *event);
+void events_pack(buffer *packed, int32_t choice, const engine_event *whole);
 /* Reads the event at *at, which starts at 0, and moves on. The event points into the buffer. */
-bool events_unpack(const buffer *packed, size_t *at, int32_t *choice, engine_event *event);
+bool events_unpack(const buffer *packed, size_t *at, int32_t *choice, engine_event *whole);

@@ -146,7 +146,7 @@ static bool add_types(schema_compiler *c, const schema_job *job) {
 /* A schema that only this array or object satisfies, so that it too may be written with white space. */
 static const json_t *schema_of_constant(schema_compiler *c, json_t *constant) {
     json_t *schema, *parts = json_is_array(constant) ? json_array() : json_object(), *value;
-    json_int_t n = (json_int_t)(json_array_size(constant) + json_object_size(constant));
+    json_int_t n = (json_int_t)json_array_size(constant) + (json_int_t)json_object_size(constant);
     effort_spend(c->effort, 2000 * (n + 1));
     if (json_is_array(constant)) {
         size_t index;
