@@ -76,10 +76,10 @@ static void put_floor(buffer *out, const tally *t) {
     if (isnan(t->most_share))
         put_tile(out, title, "", "-", "no point records a floor");
     else if (lround(100 * t->least_share) == lround(100 * t->most_share))
-        put_tile(out, title, "", phrase_of("%s%%", most.text).text, "100% is the device's limit");
+        put_tile(out, title, "", phrase_of("%s%%", most.text).text, "100% reads all weights at full speed");
     else
         put_tile(out, title, "", phrase_of("%s–%s%%", least.text, most.text).text,
-                 "100% is the device's limit");
+                 "100% reads all weights at full speed");
 }
 
 static void put_caution(buffer *out, const char *mark, int32_t n, const tally *t, const char *meaning) {
