@@ -71,6 +71,13 @@ void token_list_push(token_list *list, int32_t id) {
     token_list_append(list, &id, 1);
 }
 
+bool token_list_has(const token_list *list, int32_t id) {
+    for (int32_t i = 0; i < list->n; i++)
+        if (list->ids[i] == id)
+            return true;
+    return false;
+}
+
 void token_list_free(token_list *list) {
     free(list->ids);
     *list = (token_list){0};

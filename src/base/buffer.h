@@ -21,4 +21,5 @@ typedef struct {
 
 void token_list_append(token_list *list, const int32_t *ids, int32_t n);
 void token_list_push(token_list *list, int32_t id);
+bool token_list_has(const token_list *list, int32_t id);
 void token_list_free(token_list *list);

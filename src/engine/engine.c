@@ -20,11 +20,6 @@ enum { DEFAULT_MAX_QUEUED = 4096 };
 /* How often an engine with no step to run looks at its transfers. */
 static const double TRANSFER_POLL_SECONDS = 250e-6;
 
-static const kaon_error BROKE_GUIDE = {
-    .status = KAON_FAILED,
-    .message = "the model gave a token that the request's format does not allow",
-};
-
 struct kaon_engine {
     step_limits limits;
     engine_text text;
@@ -107,8 +102,6 @@ static void collect_step(kaon_engine *e) {
     for (int32_t i = 0; i < n_updates; i++) {
         open_request *r = updates[i].seq->owner;
         engine_event event = request_advance(r, &e->event_text, &updates[i]);
-        if (updates[i].broke_guide && event.base.error)
-            event.base.error = &BROKE_GUIDE;
         deliver(e, r, &event, updates[i].n_accepted, now);
     }
 }

@@ -6,10 +6,7 @@
 #include <string.h>
 
 static void add_eos(engine_text *text, int32_t token) {
-    for (int32_t i = 0; i < text->eos_tokens.n; i++)
-        if (text->eos_tokens.ids[i] == token)
-            return;
-    if (token >= 0)
+    if (token >= 0 && !token_list_has(&text->eos_tokens, token))
         token_list_push(&text->eos_tokens, token);
 }
 

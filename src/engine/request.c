@@ -8,6 +8,11 @@ static const kaon_error NOT_FINITE = {
     .message = "the model gave logits that are not finite (NaN or infinity) for this request",
 };
 
+static const kaon_error BROKE_GUIDE = {
+    .status = KAON_FAILED,
+    .message = "the model gave a token that the request's format does not allow",
+};
+
 open_request *request_new(const step_limits *limits, const engine_text *text, const kaon_request *request,
                           const reply_format *format) {
     open_request *r = xcalloc(1, sizeof *r);
@@ -36,18 +41,11 @@ void request_free(open_request *r) {
     free(r);
 }
 
-static bool is_among(const token_list *list, int32_t token) {
-    for (int32_t i = 0; i < list->n; i++)
-        if (list->ids[i] == token)
-            return true;
-    return false;
-}
-
 /* Returns whether the token stops the request. */
 static bool take_token(open_request *r, buffer *text, kaon_event *event) {
     int32_t token = event->tokens[event->n_tokens++].token;
     bool may_stop = ++r->n_generated > r->min_tokens;
-    if (may_stop && is_among(&r->seq.stop_tokens, token))
+    if (may_stop && token_list_has(&r->seq.stop_tokens, token))
         return true;
     event->stop_string = r->reply ? reply_stream_push(r->reply, token, may_stop)
                                   : text_stream_push(r->stream, text, token, may_stop);
@@ -66,7 +64,7 @@ static engine_event with_text(open_request *r, buffer *text, kaon_event event) {
 /* Text that the parser held back until the end may still complete a stop string. */
 static void finish_reply(open_request *r, kaon_event *event) {
     bool is_stopped = event->finish == KAON_FINISH_STOP;
-    bool by_model = is_stopped && is_among(r->eos_tokens, event->tokens[event->n_tokens - 1].token);
+    bool by_model = is_stopped && token_list_has(r->eos_tokens, event->tokens[event->n_tokens - 1].token);
     bool may_stop = (is_stopped || event->finish == KAON_FINISH_LENGTH) && r->n_generated > r->min_tokens;
     event->stop_string = reply_stream_finish(r->reply, by_model ? REPLY_ENDED : REPLY_CUT_OFF, may_stop);
     if (event->stop_string)
@@ -95,7 +93,7 @@ engine_event request_advance(open_request *r, buffer *text, const sched_update *
         event.finish = KAON_FINISH_STOP;
     } else if (update->failed) {
         event.finish = KAON_FINISH_ERROR;
-        event.error = &NOT_FINITE;
+        event.error = update->broke_guide ? &BROKE_GUIDE : &NOT_FINITE;
     } else if (update->complete) {
         event.finish = KAON_FINISH_LENGTH;
     }

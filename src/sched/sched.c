@@ -69,10 +69,7 @@ void sched_remove(scheduler *s, sequence *seq) {
 }
 
 static bool is_stop_token(const sequence *seq, int32_t token) {
-    for (int32_t i = 0; seq->n_tokens >= seq->sampling.banned_until && i < seq->stop_tokens.n; i++)
-        if (seq->stop_tokens.ids[i] == token)
-            return true;
-    return false;
+    return seq->n_tokens >= seq->sampling.banned_until && token_list_has(&seq->stop_tokens, token);
 }
 
 /* It cuts the tokens where the seat does. */

@@ -25,13 +25,6 @@ static size_t trust_reasoning(jinja_quotes *quotes, const json_t *content) {
     return end;
 }
 
-static bool has_token(const token_list *list, int32_t id) {
-    for (int32_t i = 0; i < list->n; i++)
-        if (list->ids[i] == id)
-            return true;
-    return false;
-}
-
 /* A call opens at the start of the answer or of a line, or straight after another. */
 static void trust_calls(jinja_quotes *quotes, const json_t *content, size_t start, const token_list *markers,
                         const tokenizer *t) {
@@ -40,7 +33,7 @@ static void trust_calls(jinja_quotes *quotes, const json_t *content, size_t star
     for (control_span span = {.end = start};
          tokenizer_next_control(t, text, json_string_length(content), &span);) {
         in_call |= span.id == markers->ids[0] && (span.start == start || text[span.start - 1] == '\n');
-        if (!in_call || !has_token(markers, span.id))
+        if (!in_call || !token_list_has(markers, span.id))
             continue;
         jinja_trust_span(quotes, content, span.start, span.end);
         in_call = span.id != markers->ids[markers->n - 1];

@@ -37,10 +37,7 @@ static bool accepts(const automaton *a, int32_t state) {
 }
 
 static bool is_end_token(const reply_guide *g, int32_t token) {
-    for (int32_t i = 0; i < g->vocabulary->eos_tokens.n; i++)
-        if (g->vocabulary->eos_tokens.ids[i] == token)
-            return true;
-    return false;
+    return token_list_has(&g->vocabulary->eos_tokens, token);
 }
 
 static bool is_over_budget(const reply_guide *g) {

@@ -76,12 +76,6 @@ bool schema_blame(const schema_compiler *c, const json_t *schema, const char *ke
 }
 
 unsigned schema_types_named(const json_t *type) {
-    static const struct {
-        const char *name;
-        unsigned types;
-    } names[] = {{"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN}, {"integer", TYPE_INTEGER},
-                 {"number", TYPE_NUMBER}, {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
-                 {"object", TYPE_OBJECT}};
     unsigned types = 0;
     for (size_t i = 0; i < json_array_size(type); i++) {
         const json_t *one = json_array_get(type, i);
@@ -89,10 +83,7 @@ unsigned schema_types_named(const json_t *type) {
             return 0;
         types |= schema_types_named(one);
     }
-    for (int i = 0; i < COUNT_OF(names) && json_is_string(type); i++)
-        if (!strcmp(json_string_value(type), names[i].name))
-            return names[i].types;
-    return types;
+    return types | schema_type_of_name(type);
 }
 
 static bool is_name_list(const json_t *list) {

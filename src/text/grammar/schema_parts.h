@@ -4,18 +4,7 @@
 #include "text/grammar/pattern.h"
 #include "text/grammar/schema.h"
 #include "text/schema_reference.h"
-
-enum {
-    TYPE_NULL = 1,
-    TYPE_BOOLEAN = 2,
-    TYPE_INTEGER = 4,
-    TYPE_FRACTION = 8,
-    TYPE_STRING = 16,
-    TYPE_ARRAY = 32,
-    TYPE_OBJECT = 64,
-    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
-    TYPE_ANY = 127,
-};
+#include "text/schema_types.h"
 
 enum { MAX_MERGED = 32 };
 
@@ -31,7 +20,7 @@ typedef struct {
 /* How a value is written. */
 typedef struct {
     enum { AS_JSON, AS_JSON_ARGUMENTS, AS_XML_ARGUMENTS, AS_XML_VALUE } kind;
-    unsigned read_as; /* for AS_XML_VALUE, the FITS_ kinds that the reply parser would see in it */
+    unsigned read_as; /* for AS_XML_VALUE, the TYPE_ kinds that the reply parser would see in it */
 } value_form;
 
 typedef struct {

@@ -66,11 +66,11 @@ static automaton *subtract_look_alikes(schema_compiler *c, automaton *a, unsigne
         unsigned kinds;
         const char *pattern;
     } looks[] = {
-        {FITS_INTEGER | FITS_FRACTION, "|-?(0|[1-9]\\d*)(\\.\\d+)?([eE][-+]?\\d+)?"},
-        {FITS_BOOLEAN, "|[tT]rue|[fF]alse"},
-        {FITS_NULL, "|null|None"},
-        {FITS_ARRAY, "|\\[[^]*\\]"},
-        {FITS_OBJECT, "|\\{[^]*\\}"},
+        {TYPE_NUMBER, "|-?(0|[1-9]\\d*)(\\.\\d+)?([eE][-+]?\\d+)?"},
+        {TYPE_BOOLEAN, "|[tT]rue|[fF]alse"},
+        {TYPE_NULL, "|null|None"},
+        {TYPE_ARRAY, "|\\[[^]*\\]"},
+        {TYPE_OBJECT, "|\\{[^]*\\}"},
     };
     buffer pattern = {0};
     for (int i = 0; i < COUNT_OF(looks); i++)

@@ -54,14 +54,14 @@ static span without_python(span text) {
 /* The model's own JSON is passed on, so that no number is rounded. */
 static bool put_typed(call_writer *w) {
     span raw = span_of(&w->held), json = trimmed(raw);
-    if (w->kinds & FITS_STRING &&
+    if (w->kinds & TYPE_STRING &&
         (json.len < raw.len || tool_argument_lists(w->function, span_of(&w->key), raw)))
         return false;
     json = without_python(json);
     json_t *value =
         json_loadb(json.at, json.len, JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
     bool fits =
-        value && !memchr(json.at, 0, json.len) && kind_of_value(value) & w->kinds & ~(unsigned)FITS_STRING;
+        value && !memchr(json.at, 0, json.len) && kind_of_value(value) & w->kinds & ~(unsigned)TYPE_STRING;
     json_decref(value);
     if (fits)
         reply_parts_add(w->out, PART_ARGUMENTS, json.at, json.len);
@@ -104,7 +104,7 @@ void call_begin_value(call_writer *w, span key, unsigned kinds) {
     buffer_truncate(&w->held, 0);
     w->kinds = kinds;
     w->state = VALUE_HELD;
-    if (!(kinds & ~(unsigned)FITS_STRING))
+    if (!(kinds & ~(unsigned)TYPE_STRING))
         start_string(w);
 }
 
@@ -112,8 +112,8 @@ static bool can_only_be_string(const call_writer *w) {
     if (w->held.len <= MAX_SCALAR_BYTES)
         return false;
     scan start = scan_whole(w->held.data, w->held.len);
-    return !(w->kinds & FITS_OBJECT && scan_tag(&start, "{")) &&
-           !(w->kinds & FITS_ARRAY && scan_tag(&start, "["));
+    return !(w->kinds & TYPE_OBJECT && scan_tag(&start, "{")) &&
+           !(w->kinds & TYPE_ARRAY && scan_tag(&start, "["));
 }
 
 void call_add_to_value(call_writer *w, span text) {

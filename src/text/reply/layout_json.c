@@ -64,7 +64,7 @@ static bool open_member(call_reader *r, scan *in) {
     bool is_string = opens && scan_text(in, "\"");
     opens &= !in->starved;
     if (opens) {
-        call_begin_value(&r->writer, text_of(key), is_string ? FITS_STRING : FITS_ANY & ~FITS_STRING);
+        call_begin_value(&r->writer, text_of(key), is_string ? TYPE_STRING : TYPE_ANY & ~TYPE_STRING);
         r->json = (json_position){.place = is_string ? JSON_IN_STRING : JSON_IN_OTHER};
     }
     json_decref(key);
@@ -173,7 +173,7 @@ static void write_whole(call_reader *r, span name, json_t *arguments) {
     json_t *value;
     json_object_foreach(arguments, key, value) {
         char *json = json_is_string(value) ? NULL : json_dumps(value, JSON_ENCODE_ANY);
-        call_begin_value(&r->writer, (span){key, strlen(key)}, json ? kind_of_value(value) : FITS_STRING);
+        call_begin_value(&r->writer, (span){key, strlen(key)}, json ? kind_of_value(value) : TYPE_STRING);
         call_add_to_value(&r->writer, json ? (span){json, strlen(json)} : text_of(value));
         free(json);
     }

@@ -40,28 +40,18 @@ static const json_t *referred_to(const walk *w, const json_t *schema) {
 
 static unsigned kinds_named(walk *w, const json_t *name) {
     (void)w;
-    static const struct {
-        const char *name;
-        unsigned kinds;
-    } TYPES[] = {
-        {"string", FITS_STRING},   {"integer", FITS_INTEGER}, {"number", FITS_INTEGER | FITS_FRACTION},
-        {"boolean", FITS_BOOLEAN}, {"null", FITS_NULL},       {"array", FITS_ARRAY},
-        {"object", FITS_OBJECT},
-    };
-    for (int i = 0; i < COUNT_OF(TYPES); i++)
-        if (json_is_string(name) && strcmp(json_string_value(name), TYPES[i].name) == 0)
-            return TYPES[i].kinds;
-    return FITS_ANY;
+    unsigned kinds = schema_type_of_name(name);
+    return kinds ? kinds : TYPE_ANY;
 }
 
 unsigned kind_of_value(const json_t *value) {
     static const unsigned KINDS[] = {
-        [JSON_OBJECT] = FITS_OBJECT,   [JSON_ARRAY] = FITS_ARRAY,   [JSON_STRING] = FITS_STRING,
-        [JSON_INTEGER] = FITS_INTEGER, [JSON_REAL] = FITS_FRACTION, [JSON_TRUE] = FITS_BOOLEAN,
-        [JSON_FALSE] = FITS_BOOLEAN,   [JSON_NULL] = FITS_NULL,
+        [JSON_OBJECT] = TYPE_OBJECT,   [JSON_ARRAY] = TYPE_ARRAY,   [JSON_STRING] = TYPE_STRING,
+        [JSON_INTEGER] = TYPE_INTEGER, [JSON_REAL] = TYPE_FRACTION, [JSON_TRUE] = TYPE_BOOLEAN,
+        [JSON_FALSE] = TYPE_BOOLEAN,   [JSON_NULL] = TYPE_NULL,
     };
     bool whole = json_is_real(value) && json_real_value(value) == floor(json_real_value(value));
-    return whole ? FITS_INTEGER : KINDS[json_typeof(value)];
+    return whole ? TYPE_INTEGER : KINDS[json_typeof(value)];
 }
 
 static unsigned kind_listed(walk *w, const json_t *value) {
@@ -71,10 +61,10 @@ static unsigned kind_listed(walk *w, const json_t *value) {
 
 /* A list that is missing or empty rules nothing out. */
 static unsigned any_of(walk *w, const json_t *list, visitor visit) {
-    unsigned kinds = json_array_size(list) ? 0 : FITS_ANY;
+    unsigned kinds = json_array_size(list) ? 0 : TYPE_ANY;
     for (size_t i = 0; i < json_array_size(list); i++) {
         if (w->steps_left-- <= 0)
-            return FITS_ANY;
+            return TYPE_ANY;
         kinds |= visit(w, json_array_get(list, i));
     }
     return kinds;
@@ -99,13 +89,13 @@ static bool may_enter(walk *w, const json_t *schema) {
 
 static unsigned value_kinds(walk *w, const json_t *schema) {
     if (!may_enter(w, schema))
-        return FITS_ANY;
+        return TYPE_ANY;
     const json_t *type = json_member(schema, "type"), *constant = json_object_get(schema, "const");
     unsigned kinds = json_is_array(type) ? any_of(w, type, kinds_named) : kinds_named(w, type);
     kinds &= any_of(w, json_member(schema, "enum"), kind_listed);
-    kinds &= constant ? kind_listed(w, constant) : FITS_ANY;
+    kinds &= constant ? kind_listed(w, constant) : TYPE_ANY;
     kinds &= through_parts(w, schema, value_kinds);
-    return kinds | (json_is_true(json_member(schema, "nullable")) ? FITS_NULL : 0);
+    return kinds | (json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0);
 }
 
 /* What any branch of an object's schema allows for the key. A branch without it says nothing. */
@@ -128,7 +118,7 @@ static unsigned collect_property(walk *w, const json_t *schema) {
 
 static unsigned unlisted_kinds(walk *w, const json_t *schema) {
     if (!may_enter(w, schema))
-        return FITS_ANY;
+        return TYPE_ANY;
     unsigned kinds = value_kinds(w, json_member(schema, "additionalProperties"));
     return kinds & through_parts(w, schema, unlisted_kinds);
 }

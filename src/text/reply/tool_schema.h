@@ -2,17 +2,7 @@
 #pragma once
 #include "base/json.h"
 #include "text/reply/scan.h"
-
-enum {
-    FITS_STRING = 1,
-    FITS_INTEGER = 2,
-    FITS_FRACTION = 4,
-    FITS_BOOLEAN = 8,
-    FITS_NULL = 16,
-    FITS_ARRAY = 32,
-    FITS_OBJECT = 64,
-    FITS_ANY = 127,
-};
+#include "text/schema_types.h"
 
 unsigned kind_of_value(const json_t *value);
 
