@@ -77,8 +77,12 @@ def test_a_load_has_a_time_limit(sweep):
 
 
 def test_a_start_has_a_time_limit(sweep):
-    sweep.write(a=entry(fixed(row(1)))).run("--startup-timeout", 0.001, status=1)
-    assert sweep.read("failed")[0]["kaon"]["error"] == "the server was not listening after 0.001 s"
+    # Nobody writes to this pipe, so the server never gets past reading its template.
+    os.mkfifo(sweep.folder / "never.jinja")
+    stuck = {"server": {"--chat-template": "./never.jinja"}}
+    sweep.write(a=entry(fixed(row(1, kaon=stuck)))).run("--startup-timeout", 0.3, status=1)
+    assert sweep.read("failed")[0]["kaon"]["error"] == "the server was not listening after 0.3 s"
+    sweep.write(a=entry(fixed(row(1))))
     with Mock(None) as mock:
         mock.unhealthy_polls = 10**9
         sweep.run("--url", mock.url, "--startup-timeout", 0.1, status=1)
