@@ -151,8 +151,18 @@ static bool open_draft_model(deployment *p, bool with_weights, kaon_error *err) 
     return ok || refuse_within(err, "--draft-model");
 }
 
+/* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */
+static int32_t slack_tokens(const step_limits *l) {
+    return l->n_drafts ? 3 * (l->n_drafts + 1) : 0;
+}
+
 device_options deployment_device_options(const deployment *p) {
-    return (device_options){p->threads, p->limits.max_rows, p->limits.max_seqs, p->limits.max_outputs};
+    const step_limits *l = &p->limits;
+    return (device_options){.threads = p->threads,
+                            .max_rows = l->max_rows,
+                            .max_seqs = l->max_seqs,
+                            .max_outputs = l->max_outputs,
+                            .max_context = l->max_model_len + slack_tokens(l)};
 }
 
 /* With no device this only checks and counts. */
@@ -234,11 +244,6 @@ int64_t deployment_fixed_bytes(const deployment *p) {
     int64_t seen_bytes = (int64_t)p->limits.max_seqs * p->limits.vocab_size * (int64_t)sizeof(uint32_t);
     return p->weights.bytes + p->weights.activation_bytes + p->draft_weights.bytes +
            p->draft_weights.activation_bytes + seen_bytes;
-}
-
-/* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */
-static int32_t slack_tokens(const step_limits *l) {
-    return l->n_drafts ? 3 * (l->n_drafts + 1) : 0;
 }
 
 static int32_t pages_of_longest(const step_limits *l) {

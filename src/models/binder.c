@@ -192,9 +192,21 @@ const screen *bind_screen(binder *b, const matrix *head, int32_t rows, int32_t c
     return made;
 }
 
+void *bind_scratch(binder *b, int64_t bytes) {
+    b->counts.activation_bytes += bytes;
+    if (b->failed || !b->device)
+        return NULL;
+    void *memory = b->device->ops->alloc(b->device, bytes);
+    if (!memory)
+        out_of_memory(b, bytes);
+    return memory;
+}
+
 activation *bind_rows(binder *b, rows_kind kind, int32_t max_rows, int32_t width) {
     /* An estimate for planning: on the GPU an input is held in both BF16 and FP8. */
-    int value_bytes = b->kind == DEVICE_CPU || kind == ROWS_LOGITS ? 4 : kind == ROWS_INPUT ? 3 : 2;
+    int value_bytes = b->kind == DEVICE_CPU || kind == ROWS_LOGITS || kind == ROWS_SCORES ? 4
+                      : kind == ROWS_INPUT                                                ? 3
+                                                                                          : 2;
     int64_t bytes = (int64_t)max_rows * width * value_bytes;
     b->counts.activation_bytes += bytes;
     if (b->failed || !b->device)

@@ -10,12 +10,16 @@ typedef enum {
     WEIGHT_HEAD,      /* multiplies the rows that get logits */
     WEIGHT_WIDE,      /* multiplies every row, and quantised checkpoints leave it alone */
     WEIGHT_QUANTISED, /* multiplies every row, and is FP8 if the config says so */
+    WEIGHT_ABSORBED,  /* the same, but inside attention, where it takes no quantised input */
 } weight_role;
 
 typedef struct {
     int64_t bytes, activation_bytes;
     int64_t body_bytes, body_fp8_values, body_wide_values;
     int64_t head_bytes, head_values;
+    /* Of all routed experts, which are no part of the body. A row reads `chosen_share` of them. */
+    int64_t expert_bytes, expert_fp8_values, expert_wide_values;
+    double chosen_share;
     int32_t n_cache_scales;
 } weight_counts;
 
@@ -45,6 +49,15 @@ void bind_skip(binder *b, const char *pattern);
 const matrix *bind_stacked(binder *b, weight_role role, const weight_part *parts, int n_parts, int32_t cols);
 const matrix *bind_matrix(binder *b, weight_role role, const char *module, int32_t rows, int32_t cols);
 
+/* Expert i's part is the module SET.i.MODULE, unless the checkpoint has all in one tensor SET.STACKED. */
+typedef struct {
+    const char *set, *stacked;
+    int32_t count, n_chosen;
+} expert_names;
+
+const expert_matrices *bind_experts(binder *b, const expert_names *names, const weight_part *parts,
+                                    int n_parts, int32_t cols);
+
 /* A small tensor as host floats, to be freed. Dimensions of 1 are ignored; cols is 1 for a vector.
  * Dummies lie within `spread` of `mean`. */
 float *bind_floats(binder *b, const char *name, int32_t rows, int32_t cols, float mean, float spread);
@@ -59,4 +72,6 @@ typedef struct {
 rms_norm bind_norm(binder *b, const char *name, int32_t width, norm_style style);
 /* For a head of that shape, which was bound before. NULL if there is to be none. */
 const screen *bind_screen(binder *b, const matrix *head, int32_t rows, int32_t cols);
+/* Device memory of arbitrary contents, for ops to pass tables through. */
+void *bind_scratch(binder *b, int64_t bytes);
 activation *bind_rows(binder *b, rows_kind kind, int32_t max_rows, int32_t width);

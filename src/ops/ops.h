@@ -4,115 +4,9 @@
  * varies sits in device memory, so a captured step can be replayed. Pointers in the structs below are device
  * pointers unless their names say host. */
 #pragma once
-#include "base/numbers.h"
-#include "ops/plan.h"
-#include "weights/checkpoint.h"
+#include "ops/layers.h"
 
 typedef struct device device;
-
-/* The forms in which matrices read their input. An op is told which ones its result must come in. */
-typedef enum { FEED_PLAIN = 1, FEED_FP8 = 2 } feed;
-
-/* [rows][cols], y = W x. Back ends extend this header and own the layout. */
-typedef struct {
-    int32_t rows, cols;
-    feed input;
-    int64_t bytes;
-} matrix;
-
-/* What a back end keeps beside an output head, so that it finds the largest logit without computing all. */
-typedef struct screen screen;
-
-enum { MAX_SCREEN_COLS = 16384 };
-
-/* One stored tensor of a matrix; several are stacked by rows. */
-typedef struct {
-    dtype type;
-    int32_t rows;
-    const stored_tensor *weight; /* NULL: seeded random values, of variance 1 / cols */
-    const stored_tensor *scale; /* stored FP8: [rows / FP8_BLOCK][cols / FP8_BLOCK], rounded up; multiplies */
-} matrix_part;
-
-typedef enum {
-    ROWS_PLAIN,   /* the residual stream and its like */
-    ROWS_INPUT,   /* read by products */
-    ROWS_PRODUCT, /* written by op_linear */
-    ROWS_LOGITS,  /* written by op_linear, in FP32 */
-} rows_kind;
-
-/* [max_rows][width]. Back ends extend this header and own the layout and the precision. */
-typedef struct {
-    rows_kind kind;
-    int32_t max_rows, width;
-} activation;
-
-/* One step as ops see it. The counts include padding. */
-typedef struct {
-    int32_t n_seqs, n_decodes, decode_rows, n_rows, n_outputs;
-    const step_seq *host_seqs; /* valid for prefills, which are never captured */
-    const step_checkpoint *host_checkpoints;
-    int32_t n_checkpoints;
-    step_seq *seqs; /* [n_seqs] */
-    const int32_t *words;
-    int32_t *tokens;      /* [n_rows] */
-    int32_t *positions;   /* [n_rows] */
-    int32_t *row_seqs;    /* [n_rows] index into seqs */
-    int32_t *output_rows; /* [n_outputs] */
-    char *pool;           /* page or slot i starts at pool + i * page_bytes. Unwritten bytes are arbitrary */
-    int64_t page_bytes;   /* a multiple of CACHE_ALIGNMENT, as are the layers' offsets */
-    int32_t n_pages;
-} batch;
-
-enum { CACHE_ALIGNMENT = 4096 };
-
-typedef struct {
-    const float *weight; /* a zero-centred one has had its 1 added */
-    float eps;
-} rms_norm;
-
-/* Causal attention over paged KV. An input row is [queries | keys | values]; with `gated`, each head's query
- * is followed by its gate. Queries and keys are normed, if there are weights, and then rotated. */
-typedef struct {
-    int32_t n_heads, n_kv_heads, head_dim;
-    int32_t rotary_dim; /* dimension i turns with i + rotary_dim / 2, by (float)position * inv_freq[i] */
-    bool gated;         /* the output is multiplied by the gate's sigmoid */
-    rms_norm q_norm, k_norm;
-    const float *inv_freq;
-    float rotary_scale; /* multiplies the sine and the cosine */
-    dtype kv_type;
-    float k_scale, v_scale; /* an FP8 cache stores value / scale, saturated */
-    int64_t page_offset;    /* of this layer's attention_page_bytes in each page */
-} attention_layer;
-
-PORTABLE int64_t attention_page_bytes(int n_kv_heads, int head_dim, int value_bytes) {
-    return round_up_i64((int64_t)2 * n_kv_heads * PAGE_TOKENS * head_dim * value_bytes, CACHE_ALIGNMENT);
-}
-
-enum { DELTA_HEAD = 128, DELTA_CONV = 4 };
-
-/* Gated DeltaNet: convolution, recurrence and gated norm. An input row is [q | k | v | z], a gates row [b |
- * a].
- *
- * A decode does not know how many of its rows will stand, so it leaves the state alone and writes a record
- * for each row. The true state is the stored one plus the first seq.n_records records. If the new rows do not
- * fit behind those, the op folds them into the state and writes from record 0 (see delta_first_record). A
- * prefill leaves no records. The convolution's inputs are a ring, with position p at p % n_conv_rows.
- *
- * Each of the batch's checkpoints gets the state at its position, and the DELTA_CONV - 1 inputs before it. */
-typedef struct {
-    int32_t n_key_heads, n_value_heads;
-    const float *conv;       /* [DELTA_CONV][channels of q, k and v]; the last tap takes the newest input */
-    const float *decay_rate; /* [n_value_heads] -exp(A_log) */
-    const float *dt_bias;    /* [n_value_heads] */
-    rms_norm out_norm;       /* [DELTA_HEAD] */
-    int32_t max_records, n_conv_rows;
-    /* Within the slot, all FP32. The order of values inside a head's state or records is the back end's. */
-    int64_t state_offset;   /* [n_value_heads][DELTA_HEAD * DELTA_HEAD] */
-    int64_t records_offset; /* [n_value_heads][max_records * DELTA_RECORD_FLOATS] */
-    int64_t conv_offset;    /* [n_conv_rows][channels] */
-} delta_layer;
-
-enum { DELTA_RECORD_FLOATS = 2 * DELTA_HEAD + 4 }; /* key, corrected value, decay; a multiple of 16 bytes */
 
 /* The low bits of a seen entry count how often the token was generated. */
 #define SEEN_IN_PROMPT 0x80000000u
@@ -151,6 +45,7 @@ typedef struct {
 typedef struct {
     int32_t threads; /* CPU; 0 for all that the process may use */
     int32_t max_rows, max_seqs, max_outputs;
+    int32_t max_context; /* no row stands at this position or later */
 } device_options;
 
 typedef struct {
@@ -231,6 +126,51 @@ typedef struct {
     void (*best_tokens)(device *d, int32_t *tokens, activation *scratch, activation *in, const screen *s,
                         int32_t n_rows);
     void (*apply_rule)(device *d, step_rule rule, const step_tables *t);
+
+    /* The rest are NULL on CUDA. A model that needs them says so in `cpu_only`. */
+
+    /* Copies the run, or its norm unless `n` is NULL, to out's columns from out_column on. Other forms than
+     * the plain one need the run to fill `out`. */
+    void (*take_columns)(device *d, activation *out, unsigned feeds, int32_t out_column, const column_run *in,
+                         const rms_norm *n, int32_t n_rows);
+    /* sum += extra, times the sigmoid of the one column of `gate` unless that is NULL. */
+    void (*add_rows)(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows);
+    /* add_norm, but it takes the norm of the mix. */
+    void (*mix_norm)(device *d, activation *out, unsigned feeds, activation *residual, activation *delta,
+                     const residual_mix *mix, const rms_norm *n, int32_t n_rows);
+    /* linear_swiglu for any unit. */
+    void (*linear_gated)(device *d, activation *out, unsigned feeds, activation *scratch, activation *in,
+                         const matrix *w, const gated_unit *unit, int32_t n_rows);
+
+    /* `parts` is [count][n_parts]. */
+    expert_matrices *(*load_experts)(device *d, const matrix_part *parts, int32_t count, int n_parts,
+                                     int32_t cols, kaon_error *err);
+    bool (*prepare_mixture)(device *d, const mixture_layer *layer, kaon_error *err);
+    /* The logits are the first n_experts columns. */
+    void (*route)(device *d, const routes *out, activation *logits, const mixture_layer *layer,
+                  const batch *b);
+    /* out, a product, gets the weighted sum of each row's experts, in their order. */
+    void (*run_experts)(device *d, activation *out, activation *in, const routes *chosen,
+                        const mixture_layer *layer, int32_t n_rows);
+
+    /* delta_net for a layer by channel. */
+    void (*channel_delta)(device *d, activation *out, unsigned feeds, const channel_delta_inputs *in,
+                          const delta_layer *layer, const batch *b);
+
+    bool (*prepare_latent)(device *d, const latent_layer *layer, kaon_error *err);
+    /* An input row is [latent | shared key], before their norm and rotation. */
+    void (*write_latents)(device *d, activation *latents, const latent_layer *layer, const batch *b);
+    /* Reads every key from the cache: all up to the row's own, or those `chosen` unless that is NULL. The
+     * queries are the first columns. The output is multiplied by the sigmoid of `gate`, unless that is NULL.
+     */
+    void (*latent_attention)(device *d, activation *out, unsigned feeds, activation *queries,
+                             const column_run *gate, const selection *chosen, const latent_layer *layer,
+                             const batch *b);
+
+    bool (*prepare_index)(device *d, const index_layer *layer, kaon_error *err);
+    /* Writes the rows' keys to the cache, and then fills the selection. */
+    void (*select_keys)(device *d, const selection *out, activation *queries, activation *keys,
+                        activation *head_weights, const index_layer *layer, const batch *b);
 } device_ops;
 
 typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;

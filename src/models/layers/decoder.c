@@ -62,7 +62,7 @@ void decoder_layer_bind(decoder_layer *layer, binder *b, const decoder_config *c
     layer->down = bind_matrix(b, WEIGHT_QUANTISED, "mlp.down_proj", c->hidden, c->inner);
 }
 
-static void bind_scratch(decoder *m, binder *b) {
+static void bind_activations(decoder *m, binder *b) {
     const decoder_config *c = &m->config;
     decoder_scratch *s = &m->scratch;
     int32_t rows = b->sizes.max_rows, outputs = b->sizes.max_outputs;
@@ -106,7 +106,7 @@ void decoder_bind(model *base, binder *b) {
     m->head = tied ? m->embedding : bind_matrix(b, WEIGHT_HEAD, "lm_head", c->vocab_size, c->hidden);
     /* Some checkpoints store frequencies that follow from the config. */
     bind_skip(b, "*.rotary_emb.inv_freq");
-    bind_scratch(m, b);
+    bind_activations(m, b);
 }
 
 void decoder_layer_forward(device *d, const decoder_layer *layer, const decoder_scratch *s,

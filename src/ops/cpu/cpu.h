@@ -5,7 +5,7 @@
 #pragma once
 #include "ops/ops.h"
 
-enum { MAX_PROFILED_OPS = 16 };
+enum { MAX_PROFILED_OPS = 32 };
 
 /* Work space that an op may use until it returns. */
 typedef struct {
