@@ -50,7 +50,7 @@ endfunction()
 
 kaon_module(base FOLDERS src/base LINKS ${LIB_jansson} ${LIB_yaml} Threads::Threads m ${CMAKE_DL_LIBS})
 kaon_module(text FOLDERS src/text src/text/jinja src/text/reply src/text/grammar
-            LINKS kaon_base ${LIB_pcre2-8} ${LIB_utf8proc})
+            LINKS kaon_base ${LIB_pcre2-8} ${LIB_utf8proc} ${LIB_sodium})
 kaon_module(weights FOLDERS src/weights src/weights/hub LINKS kaon_base ${LIB_sodium} ${LIB_md})
 kaon_module(ops FOLDERS src/ops src/ops/cpu LINKS kaon_weights OpenMP::OpenMP_C)
 kaon_module(models FOLDERS src/models src/models/layers LINKS kaon_ops)

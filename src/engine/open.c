@@ -65,22 +65,16 @@ static bool check_before_download(const opening *o, kaon_error *err) {
     return ok;
 }
 
-static bool has_tokenizer(const char *folder) {
-    char *path = xsprintf("%s/tokenizer.json", folder);
-    bool found = file_exists(path);
-    free(path);
-    return found;
-}
-
 static bool find_tokenizer(opening *o, kaon_error *err) {
     const char *own = o->options->model, *name = o->options->tokenizer;
     bool apart = name && strcmp(name, own) != 0;
     o->tokenizer_folder = apart ? hub_resolve(&(hub_request){.model = name, .files = HUB_TEXT}, err)
                                 : resolve_model(o, HUB_TEXT, err);
-    if (o->tokenizer_folder && has_tokenizer(o->tokenizer_folder))
+    if (o->tokenizer_folder && tokenizer_exists(o->tokenizer_folder))
         return true;
     if (o->tokenizer_folder)
-        error_set(err, KAON_INVALID, "tokenizer", "%s has no tokenizer.json", apart ? name : own);
+        error_set(err, KAON_INVALID, "tokenizer", "%s has no tokenizer.json or tiktoken.model",
+                  apart ? name : own);
     if (apart)
         return refuse_within(err, "--tokenizer");
     if (o->tokenizer_folder || o->dummy)

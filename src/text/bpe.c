@@ -23,7 +23,7 @@ struct bpe {
     int32_t byte_tokens[256];
     /* The large table misses the CPU's cache, and a piece's first round needs only this one. */
     merge byte_merges[256][256];
-    merge_entry *merges; /* [merge_mask + 1] open addressing by pair */
+    merge_entry *merges; /* [merge_mask + 1] open addressing by pair; NULL where ids are ranks */
     uint64_t merge_mask;
     bool ignore_merges;
     /* By id: merging the token's own bytes is known to give it. Not every token is reachable, so this is
@@ -164,6 +164,24 @@ bpe *bpe_load(const json_t *model, vocabulary *v, kaon_error *err) {
     return b;
 }
 
+static merge merge_into(const bpe *b, const char *joined, size_t len) {
+    int32_t token = vocabulary_find(b->vocabulary, joined, len);
+    return (merge){.rank = token + 1, .token = token};
+}
+
+bpe *bpe_by_rank(const vocabulary *v) {
+    bpe *b = xcalloc(1, sizeof *b);
+    b->vocabulary = v;
+    b->ignore_merges = true;
+    b->reachable = xcalloc(v->size, sizeof *b->reachable);
+    for (int left = 0; left < 256; left++) {
+        b->byte_tokens[left] = vocabulary_find(v, &(char){(char)left}, 1);
+        for (int right = 0; right < 256; right++)
+            b->byte_merges[left][right] = merge_into(b, (char[]){(char)left, (char)right}, 2);
+    }
+    return b;
+}
+
 void bpe_free(bpe *b) {
     if (!b)
         return;
@@ -224,17 +242,25 @@ static int32_t link_bytes(const bpe *b, bpe_scratch *s, const char *piece, size_
     return n;
 }
 
-static void merge_with_next(const bpe *b, bpe_scratch *s, int32_t at) {
+static merge find_merge(const bpe *b, const bpe_scratch *s, const char *piece, int32_t at) {
+    const symbol *left = &s->symbols[at], *right = &s->symbols[left->next];
+    if (b->merges)
+        return merge_slot(b, left->token, right->token)->merge;
+    /* No byte was dropped, so a symbol's index is its offset. */
+    return merge_into(b, piece + at, (size_t)(left->next - at) + b->vocabulary->entries[right->token].len);
+}
+
+static void merge_with_next(const bpe *b, bpe_scratch *s, const char *piece, int32_t at) {
     symbol *left = &s->symbols[at], *right = &s->symbols[left->next];
     left->token = left->with_next.token;
     left->next = right->next;
     left->with_next = right->with_next = (merge){0};
     if (left->next != NONE) {
         s->symbols[left->next].previous = at;
-        queue_merge(s, at, merge_slot(b, left->token, s->symbols[left->next].token)->merge);
+        queue_merge(s, at, find_merge(b, s, piece, at));
     }
     if (left->previous != NONE)
-        queue_merge(s, left->previous, merge_slot(b, s->symbols[left->previous].token, left->token)->merge);
+        queue_merge(s, left->previous, find_merge(b, s, piece, left->previous));
 }
 
 static void merge_piece(const bpe *b, bpe_scratch *s, token_list *out, const char *piece, size_t len) {
@@ -243,7 +269,7 @@ static void merge_piece(const bpe *b, bpe_scratch *s, token_list *out, const cha
         uint64_t key = heap_pop(s);
         int32_t at = (int32_t)(key & INT32_MAX);
         if (s->symbols[at].with_next.rank == (int32_t)(key >> 32))
-            merge_with_next(b, s, at);
+            merge_with_next(b, s, piece, at);
     }
     for (int32_t at = n ? 0 : NONE; at != NONE; at = s->symbols[at].next)
         token_list_push(out, s->symbols[at].token);

@@ -1,4 +1,4 @@
-/* The "model" of a tokenizer.json: merges the bytes of one piece into tokens, lowest rank first. */
+/* Merges the bytes of one piece into tokens, lowest rank first. */
 #pragma once
 #include "base/json.h"
 #include "text/vocabulary.h"
@@ -12,8 +12,11 @@ typedef struct {
     size_t capacity, n_heap;
 } bpe_scratch;
 
-/* Fills the empty vocabulary, which must outlive the result. */
+/* Reads the "model" of a tokenizer.json. Fills the empty vocabulary, which must outlive the result. */
 bpe *bpe_load(const json_t *model, vocabulary *v, kaon_error *err);
+/* As in tiktoken: a piece that is a token is taken whole, and any two tokens merge whose bytes make a third,
+ * with its id as the rank. Every byte must have a token. */
+bpe *bpe_by_rank(const vocabulary *v);
 void bpe_free(bpe *b);
 
 void bpe_encode(const bpe *b, bpe_scratch *scratch, token_list *out, const char *piece, size_t len);

@@ -136,9 +136,9 @@ json_t *chat_join_contents(const json_t *messages) {
 
 text_slice chat_trim(text_slice text) {
     size_t start = 0, end = text.len;
-    for (size_t at = end; at > 0 && jinja_is_space(utf8_previous(text.bytes, &at));)
+    for (size_t at = end; at > 0 && unicode_is_python_space(utf8_previous(text.bytes, &at));)
         end = at;
-    for (size_t at = 0; at < end && jinja_is_space(utf8_next(text.bytes, &at));)
+    for (size_t at = 0; at < end && unicode_is_python_space(utf8_next(text.bytes, &at));)
         start = at;
     return (text_slice){text.bytes + start, end - start};
 }

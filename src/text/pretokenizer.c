@@ -102,6 +102,14 @@ pretokenizer *pretokenizer_load(const json_t *config, kaon_error *err) {
     return NULL;
 }
 
+pretokenizer *pretokenizer_of_pattern(const char *regex, kaon_error *err) {
+    pretokenizer *p = xcalloc(1, sizeof *p);
+    if (add_regex(p, regex, err))
+        return p;
+    pretokenizer_free(p);
+    return NULL;
+}
+
 void pretokenizer_free(pretokenizer *p) {
     if (!p)
         return;

@@ -1,5 +1,6 @@
 #include "text/tokenizer_parts.h"
 
+#include "text/tiktoken.h"
 #include "text/unicode.h"
 
 #include <string.h>
@@ -39,7 +40,13 @@ static void encode_piece(void *user, const char *piece, size_t len) {
 
 static bool split_and_merge(encoder *e, const char *text, const char *quoted, size_t len) {
     (void)quoted;
-    return pretokenizer_split(e->t->pretokenizer, text, len, encode_piece, e, e->err);
+    const pretokenizer *p = e->t->pretokenizer;
+    if (!e->t->slices_text)
+        return pretokenizer_split(p, text, len, encode_piece, e, e->err);
+    for (tiktoken_slice slice = {0}; tiktoken_next_slice(&slice, text, len);)
+        if (!pretokenizer_split(p, text + slice.start, slice.end - slice.start, encode_piece, e, e->err))
+            return false;
+    return true;
 }
 
 /* Goes run by run, so that the marks keep in step. What joins onto a run's last character belongs to it. */

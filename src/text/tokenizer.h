@@ -1,10 +1,12 @@
-/* Byte-level BPE from a tokenizer.json. Once loaded it is immutable, so any thread may use it. */
+/* Byte-level BPE from a tokenizer.json or a tiktoken.model. Once loaded it is immutable, so any thread may
+ * use it. */
 #pragma once
 #include "base/buffer.h"
 
 typedef struct tokenizer tokenizer;
 
-/* Reads tokenizer.json, and the added tokens that only tokenizer_config.json lists. */
+bool tokenizer_exists(const char *folder);
+/* Reads tokenizer.json or else tiktoken.model, and the added tokens that only tokenizer_config.json lists. */
 tokenizer *tokenizer_load(const char *folder, kaon_error *err);
 void tokenizer_free(tokenizer *t);
 

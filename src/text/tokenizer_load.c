@@ -1,7 +1,9 @@
 #include "text/tokenizer_parts.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "text/tiktoken.h"
 #include "text/unicode.h"
 
 #include <string.h>
@@ -197,9 +199,22 @@ static bool load_config_file(tokenizer *t, const char *folder, kaon_error *err) 
     return ok;
 }
 
+static bool has_file(const char *folder, const char *name) {
+    char *path = xsprintf("%s/%s", folder, name);
+    bool found = file_exists(path);
+    free(path);
+    return found;
+}
+
+bool tokenizer_exists(const char *folder) {
+    return has_file(folder, "tokenizer.json") || has_file(folder, "tiktoken.model");
+}
+
 tokenizer *tokenizer_load(const char *folder, kaon_error *err) {
     tokenizer *t = xcalloc(1, sizeof *t);
-    if (load_main_file(t, folder, err) && load_config_file(t, folder, err))
+    bool is_tiktoken = !has_file(folder, "tokenizer.json") && has_file(folder, "tiktoken.model");
+    if (is_tiktoken ? tiktoken_load(t, folder, err)
+                    : load_main_file(t, folder, err) && load_config_file(t, folder, err))
         return t;
     tokenizer_free(t);
     return NULL;

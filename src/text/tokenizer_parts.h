@@ -10,6 +10,7 @@ struct tokenizer {
     added_tokens raw_tokens;
     bool nfc;
     added_tokens normalized_tokens;
+    bool slices_text; /* as tiktoken_next_slice does */
     pretokenizer *pretokenizer;
     bpe *bpe;
     token_list before, after; /* what the post-processor puts around the text */

@@ -83,6 +83,10 @@ bool unicode_is_space(int32_t c) {
            (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
+bool unicode_is_python_space(int32_t c) {
+    return unicode_is_space(c) || (c >= 0x1c && c <= 0x1f);
+}
+
 bool unicode_is_word(int32_t c) {
     utf8proc_category_t category = utf8proc_category(c);
     bool joiner = c == 0x200c || c == 0x200d;

@@ -27,6 +27,8 @@ int32_t utf8_next(const char *text, size_t *at);
 int32_t utf8_previous(const char *text, size_t *at);
 
 bool unicode_is_space(int32_t c);
+/* str.isspace also takes the four separators from U+001C. */
+bool unicode_is_python_space(int32_t c);
 bool unicode_is_word(int32_t c);
 
 /* Whether NFC may merge or reorder the first character with what stands before it. */

@@ -143,6 +143,15 @@ def test_only_needed_files_are_downloaded(client, args, names):
     assert len(list((client.repo / "blobs").iterdir())) == len(names)
 
 
+def test_a_tiktoken_model_is_downloaded_only_in_place_of_a_tokenizer_json(client, hub):
+    ranks = {"tiktoken.model": b"YQ== 0"}
+    hub.publish(MODEL, FILES | ranks)
+    assert "tiktoken.model" not in contents(client.get("files=text"))
+    hub.publish(MODEL, {"config.json": b"{}"} | ranks)
+    assert contents(client.get("files=text")) == ranks
+    assert contents(client.get("files=text", HF_HUB_OFFLINE="1")) == ranks
+
+
 def test_huggingface_hub_uses_our_cache(client, hub):
     folder = client.get()
     scan = huggingface_hub.scan_cache_dir(client.cache)

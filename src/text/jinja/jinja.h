@@ -32,6 +32,3 @@ void jinja_quotes_free(jinja_quotes *q);
 /* `out` and the marks start empty. */
 bool jinja_render_quoting(const jinja_template *t, buffer *out, jinja_quotes *q, const json_t *variables,
                           kaon_error *err);
-
-/* What a template's trim removes: Unicode's white space, and ASCII's four separators. */
-bool jinja_is_space(int32_t c);

@@ -74,7 +74,8 @@ static bool starts_word(letter_case wanted, bool is_first, int32_t previous) {
         return is_first;
     if (wanted == CASE_TITLE)
         return !is_cased(previous);
-    return jinja_is_space(previous) || (previous > 0 && previous < 0x80 && strchr("-({[<", previous));
+    return unicode_is_python_space(previous) ||
+           (previous > 0 && previous < 0x80 && strchr("-({[<", previous));
 }
 
 value string_recase(run *r, value s, letter_case wanted) {

@@ -5,10 +5,6 @@
 #include <string.h>
 #include <utf8proc.h>
 
-bool jinja_is_space(int32_t c) {
-    return unicode_is_space(c) || (c >= 0x1c && c <= 0x1f);
-}
-
 void write_char(run *r, int32_t c) {
     uint8_t bytes[4];
     run_write(r, (const char *)bytes, (size_t)utf8proc_encode_char(c, bytes));
@@ -92,7 +88,8 @@ static value drop_while(run *r, value s, value set, bool in_set, string_side sid
         value rest = s;
         int32_t c;
         value character = take_character(&rest, side, &c);
-        if ((value_is_given(set) ? string_find(r, set, character, 0) >= 0 : jinja_is_space(c)) != in_set)
+        if ((value_is_given(set) ? string_find(r, set, character, 0) >= 0 : unicode_is_python_space(c)) !=
+            in_set)
             break;
         s = rest;
     }

@@ -6,6 +6,8 @@
 #include "weights/hub/download.h"
 #include "weights/shard_index.h"
 
+#include <string.h>
+
 static const struct {
     const char *name;
     hub_files group;
@@ -62,13 +64,19 @@ static bool require_files(const survey *s, json_t *names, kaon_error *err) {
     return ok;
 }
 
+static const char *name_in_model(const survey *s, const char *name) {
+    bool is_replaced =
+        strcmp(name, "tokenizer.json") == 0 && !model_has(s, name) && model_has(s, "tiktoken.model");
+    return is_replaced ? "tiktoken.model" : name;
+}
+
 static bool require_small_files(const survey *s, bool indexed, kaon_error *err) {
     json_t *names = json_object();
     for (int i = 0; i < COUNT_OF(small_files); i++) {
-        bool expected =
-            model_has(s, small_files[i].name) || (small_files[i].present == ALWAYS && !s->snapshot->listing);
+        const char *name = name_in_model(s, small_files[i].name);
+        bool expected = model_has(s, name) || (small_files[i].present == ALWAYS && !s->snapshot->listing);
         if (expected && (s->request->files & small_files[i].group))
-            json_object_set_new(names, small_files[i].name, json_true());
+            json_object_set_new(names, name, json_true());
     }
     if (indexed)
         json_object_set_new(names, SHARD_INDEX_NAME, json_true());
