@@ -109,6 +109,12 @@ typedef struct {
     const int32_t *source_rows;
 } selection;
 
+/* [n_rows][stride], by position. Only those of the keys that a row sees are written or read. */
+typedef struct {
+    float *values;
+    int64_t stride;
+} key_scores;
+
 /* SiTU is gate_bound * tanh(gate / gate_bound) * sigmoid(gate) * up_bound * tanh(up / up_bound). */
 typedef struct {
     enum { UNIT_SWIGLU, UNIT_SITU } kind;

@@ -171,6 +171,11 @@ typedef struct {
     /* Writes the rows' keys to the cache, and then fills the selection. */
     void (*select_keys)(device *d, const selection *out, activation *queries, activation *keys,
                         activation *head_weights, const index_layer *layer, const batch *b);
+    /* For tests: the steps of select_keys after the write, which give its results bit for bit. Both need a
+     * prepared layer. */
+    void (*score_keys)(device *d, const key_scores *out, activation *queries, activation *head_weights,
+                       const index_layer *layer, const batch *b);
+    void (*best_keys)(device *d, const selection *out, const key_scores *scores, const batch *b);
 } device_ops;
 
 typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;

@@ -118,6 +118,14 @@ void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz,
                    const delta_layer *layer, const batch *b);
 void cpu_delta_fold(device *d, char *slot, const delta_layer *layer, int32_t n_records);
 
+/* indexer.c */
+bool cpu_prepare_index(device *d, const index_layer *layer, kaon_error *err);
+void cpu_select_keys(device *d, const selection *out, activation *queries, activation *keys,
+                     activation *head_weights, const index_layer *layer, const batch *b);
+void cpu_score_keys(device *d, const key_scores *out, activation *queries, activation *head_weights,
+                    const index_layer *layer, const batch *b);
+void cpu_best_keys(device *d, const selection *out, const key_scores *scores, const batch *b);
+
 /* sample.c */
 int64_t sampler_thread_bytes(int32_t vocab_size);
 void cpu_sample(device *d, const step_tables *t, activation *logits);

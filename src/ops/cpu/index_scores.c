@@ -1,0 +1,270 @@
+/* The indexer's keys, queries and scores.
+ *
+ * A lane holds one head, and sums its dimensions in order; heads are then added in an order that depends on
+ * their number alone. FP8 scales are powers of two, so multiplying them in before the sums changes no bit. */
+#include "ops/cpu/indexer.h"
+#include "ops/cpu/simd.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    STRIP_HEADS = 2 * LANES,
+    TILE_KEYS = 4,
+    TASK_KEYS = 8 * PAGE_TOKENS,
+    WRITTEN_ROWS = 16,
+};
+
+#define KEY_FLOOR 1e-4f
+#define QUERY_FLOOR 1e-10f
+
+/* The least power of two that brings the values and the floor within E4M3's 448. NaN if one is not finite:
+ * load_stored does not keep the values' own NaN. */
+static float fp8_scale(const float *values, int32_t count, float least) {
+    float largest = least;
+    for (int32_t i = 0; i < count; i++) {
+        if (!isfinite(values[i]))
+            return NAN;
+        largest = fmaxf(largest, fabsf(values[i]));
+    }
+    int exponent;
+    float fraction = frexpf(largest, &exponent);
+    return ldexpf(1, fraction <= 448.0f / 512 ? exponent - 9 : exponent - 8);
+}
+
+/* Overwrites the values, and returns the scale. */
+static float quantise(void *out, float *values, int32_t count, float least) {
+    float scale = fp8_scale(values, count, least);
+    for (int32_t i = 0; i < count; i++)
+        values[i] /= scale;
+    dtype_from_float(out, values, DT_FP8, count);
+    return scale;
+}
+
+SPECIALISED void widen(float *out, const char *stored, int32_t count, dtype type, float scale) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        vec values = load_stored(stored, i, type);
+        if (type == DT_FP8)
+            values *= splat(scale * FP8_SHORTFALL);
+        store(out + i, values);
+    }
+}
+
+typedef struct {
+    int32_t n_pairs;
+    float cos[MAX_INDEX_DIM / 2], sin[MAX_INDEX_DIM / 2];
+} pair_rotation;
+
+static void find_rotation(pair_rotation *turn, const index_layer *layer, int32_t position) {
+    turn->n_pairs = layer->inv_freq ? layer->rotary_dim / 2 : 0;
+    for (int32_t i = 0; i < turn->n_pairs; i++) {
+        sincosf((float)position * layer->inv_freq[i], &turn->sin[i], &turn->cos[i]);
+        turn->sin[i] *= layer->rotary_scale;
+        turn->cos[i] *= layer->rotary_scale;
+    }
+}
+
+static void rotate(float *values, const pair_rotation *turn) {
+    for (int32_t i = 0; i < turn->n_pairs; i++, values += 2) {
+        float x = values[0], y = values[1];
+        values[0] = x * turn->cos[i] - y * turn->sin[i];
+        values[1] = y * turn->cos[i] + x * turn->sin[i];
+    }
+}
+
+static void layer_norm(float *out, const float *in, const index_layer *layer) {
+    float sum = 0;
+    for (int32_t i = 0; i < layer->head_dim; i++)
+        sum += in[i];
+    for (int32_t i = 0; i < layer->head_dim; i++)
+        out[i] = in[i] - sum / (float)layer->head_dim;
+    normalise(out, out, &(rms_norm){layer->key_weight, layer->eps}, layer->head_dim);
+    for (int32_t i = 0; i < layer->head_dim; i++)
+        out[i] += layer->key_bias[i];
+}
+
+static char *page_holding(const batch *b, const step_seq *seq, const index_layer *layer, int32_t position) {
+    return b->pool + b->words[seq->pages_at + position / PAGE_TOKENS] * b->page_bytes + layer->page_offset;
+}
+
+static int64_t key_offset(const index_layer *layer, int64_t token) {
+    return token * layer->head_dim * stored_bytes(layer->cache_type);
+}
+
+static int64_t scale_offset(const index_layer *layer, int64_t token) {
+    return key_offset(layer, PAGE_TOKENS) + token * (int64_t)sizeof(float);
+}
+
+typedef struct {
+    activation *keys;
+    const index_layer *layer;
+    const batch *b;
+} write_job;
+
+static void write_key(const write_job *job, const step_seq *seq, int32_t row) {
+    const index_layer *layer = job->layer;
+    int32_t position = keys_seen(seq, row) - 1, token = position % PAGE_TOKENS;
+    float key[MAX_INDEX_DIM];
+    pair_rotation turn;
+    find_rotation(&turn, layer, position);
+    layer_norm(key, row_of(job->keys, row), layer);
+    rotate(key, &turn);
+    char *page = page_holding(job->b, seq, layer, position);
+    if (layer->cache_type == DT_FP8) {
+        float scale = quantise(page + key_offset(layer, token), key, layer->head_dim, KEY_FLOOR);
+        memcpy(page + scale_offset(layer, token), &scale, sizeof scale);
+    } else {
+        dtype_from_float(page + key_offset(layer, token), key, layer->cache_type, layer->head_dim);
+    }
+}
+
+static void write_keys(const void *context, int task, int thread) {
+    (void)thread;
+    const write_job *job = context;
+    for (int32_t row = task * WRITTEN_ROWS; row < min_int((task + 1) * WRITTEN_ROWS, job->b->n_rows); row++) {
+        const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
+        if (seq->seat >= 0)
+            write_key(job, seq, row);
+    }
+}
+
+void write_index_keys(device *d, activation *keys, const index_layer *layer, const batch *b) {
+    parallel_for(d, ceil_div(b->n_rows, WRITTEN_ROWS), write_keys, &(write_job){keys, layer, b});
+}
+
+/* Rows of the wave that belong to one sequence. A task scores TASK_KEYS keys for all of them. */
+typedef struct {
+    int32_t first_row, n_rows, first_task;
+} row_group;
+
+typedef struct {
+    const cpu_device *cpu;
+    const wave *w;
+    const index_queries *in;
+    float *queries; /* for each row, strips of [head_dim + 1][STRIP_HEADS]: dimensions, then weights */
+    int32_t n_groups;
+    row_group groups[WAVE_ROWS];
+} score_job;
+
+static int64_t strip_floats(const index_layer *layer) {
+    return (int64_t)(layer->head_dim + 1) * STRIP_HEADS;
+}
+
+static int64_t query_floats(const index_layer *layer) {
+    return ceil_div(layer->n_heads, STRIP_HEADS) * strip_floats(layer);
+}
+
+int64_t scoring_bytes(const index_layer *layer) {
+    return WAVE_ROWS * query_floats(layer) * (int64_t)sizeof(float);
+}
+
+int64_t scoring_thread_bytes(const index_layer *layer) {
+    return (int64_t)PAGE_TOKENS * layer->head_dim * (int64_t)sizeof(float);
+}
+
+static void prepare_query(const void *context, int task, int thread) {
+    (void)thread;
+    const score_job *job = context;
+    const index_layer *layer = job->in->layer;
+    const wave_row *row = &job->w->rows[task];
+    int32_t dim = layer->head_dim;
+    float *strips = job->queries + task * query_floats(layer);
+    memset(strips, 0, (size_t)query_floats(layer) * sizeof *strips);
+    pair_rotation turn;
+    find_rotation(&turn, layer, row->n_keys - 1);
+    for (int64_t h = 0; h < layer->n_heads; h++) {
+        float head[MAX_INDEX_DIM + 1];
+        memcpy(head, row_of(job->in->queries, row->row) + h * dim, (size_t)dim * sizeof *head);
+        rotate(head, &turn);
+        if (layer->cache_type == DT_FP8) {
+            char narrow[MAX_INDEX_DIM];
+            float scale = quantise(narrow, head, dim, QUERY_FLOOR);
+            widen(head, narrow, dim, DT_FP8, scale);
+        }
+        head[dim] = row_of(job->in->head_weights, row->row)[h] / sqrtf((float)layer->n_heads * (float)dim);
+        float *lane = strips + h / STRIP_HEADS * strip_floats(layer) + h % STRIP_HEADS;
+        for (int64_t i = 0; i <= dim; i++)
+            lane[i * STRIP_HEADS] = head[i];
+    }
+}
+
+/* The rest of the last tile gets zeros: the page's bytes there may be unwritten. */
+static void load_keys(float *keys, const char *page, int32_t n_keys, const index_layer *layer) {
+    int32_t dim = layer->head_dim;
+    if (layer->cache_type == DT_F32)
+        widen(keys, page, n_keys * dim, DT_F32, 1);
+    else if (layer->cache_type == DT_BF16)
+        widen(keys, page, n_keys * dim, DT_BF16, 1);
+    for (int64_t token = 0; layer->cache_type == DT_FP8 && token < n_keys; token++) {
+        float scale;
+        memcpy(&scale, page + scale_offset(layer, token), sizeof scale);
+        widen(keys + token * dim, page + key_offset(layer, token), dim, DT_FP8, scale);
+    }
+    memset(keys + (int64_t)n_keys * dim, 0,
+           (size_t)(round_up(n_keys, TILE_KEYS) - n_keys) * (size_t)dim * sizeof *keys);
+}
+
+/* It keeps NaN. */
+static vec relu(vec x) {
+    return _mm256_max_ps(splat(0), x);
+}
+
+SPECIALISED void add_strip(vec *totals, const float *strip, const float *keys, int64_t dim) {
+    vec sums[TILE_KEYS][2] = {0};
+    for (int64_t i = 0; i < dim; i++, strip += STRIP_HEADS) {
+        vec low = load(strip), high = load(strip + LANES);
+        UNROLLED for (int k = 0; k < TILE_KEYS; k++) {
+            vec factor = splat(keys[k * dim + i]);
+            sums[k][0] = accumulate(factor, low, sums[k][0]);
+            sums[k][1] = accumulate(factor, high, sums[k][1]);
+        }
+    }
+    UNROLLED for (int k = 0; k < TILE_KEYS; k++) {
+        totals[k] = multiply_add(load(strip), relu(sums[k][0]), totals[k]);
+        totals[k] = multiply_add(load(strip + LANES), relu(sums[k][1]), totals[k]);
+    }
+}
+
+static void score_page(float *scores, const float *strips, const float *keys, int32_t n_keys,
+                       const index_layer *layer) {
+    const float *end = strips + query_floats(layer);
+    for (int64_t first = 0; first < n_keys; first += TILE_KEYS) {
+        vec totals[TILE_KEYS] = {0};
+        for (const float *strip = strips; strip < end; strip += strip_floats(layer))
+            add_strip(totals, strip, keys + first * layer->head_dim, layer->head_dim);
+        for (int k = 0; k < TILE_KEYS && first + k < n_keys; k++)
+            scores[first + k] = sum_lanes(totals[k]);
+    }
+}
+
+static void score_span(const void *context, int task, int thread) {
+    const score_job *job = context;
+    const index_layer *layer = job->in->layer;
+    const row_group *group = &job->groups[job->n_groups - 1];
+    while (group->first_task > task)
+        group--;
+    const wave_row *rows = job->w->rows, *last = &rows[group->first_row + group->n_rows - 1];
+    float *keys = scratch_of_thread(job->cpu, thread);
+    int32_t start = (task - group->first_task) * TASK_KEYS;
+    int32_t end = start + min_int(TASK_KEYS, last->n_keys - start);
+    for (int32_t at = start; at < end; at += PAGE_TOKENS) {
+        load_keys(keys, page_holding(job->w->b, last->seq, layer, at), min_int(PAGE_TOKENS, end - at), layer);
+        for (int32_t r = group->first_row; r < group->first_row + group->n_rows; r++)
+            if (rows[r].n_keys > at)
+                score_page(rows[r].scores + at, job->queries + r * query_floats(layer), keys,
+                           min_int(PAGE_TOKENS, rows[r].n_keys - at), layer);
+    }
+}
+
+void score_wave(device *d, const wave *w, const index_queries *in, void *scratch) {
+    score_job job = {.cpu = as_cpu(d), .w = w, .in = in, .queries = scratch};
+    int32_t n_tasks = 0;
+    for (int32_t first = 0, end = 0; first < w->n_rows; first = end) {
+        while (end < min_int(first + GROUP_ROWS, w->n_rows) && w->rows[end].seq == w->rows[first].seq)
+            end++;
+        job.groups[job.n_groups++] = (row_group){first, end - first, n_tasks};
+        n_tasks += ceil_div(w->rows[end - 1].n_keys, TASK_KEYS);
+    }
+    parallel_for(d, w->n_rows, prepare_query, &job);
+    parallel_for(d, n_tasks, score_span, &job);
+}
