@@ -11,8 +11,7 @@
  * The prompt is read back from the pages, so a wrong prefix hit gives a wrong reply. The option "prompt_log"
  * names a file that gets each prompt's text as a line of JSON, and "token_log" one that gets its ids.
  * With drafts, the decode at position p accepts p % (n_drafts + 1) of them.
- * No step ends while the file named by the option "gate" exists. */
-#include "base/file.h"
+ * While the file named by the option "gate" exists, only as many steps end as it has bytes. */
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -23,6 +22,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { STEP_ROWS = 512, MAX_LISTED = 8, LOSE_DEVICE = -2 };
@@ -39,6 +39,7 @@ typedef struct {
     const json_t *rules;
     const char *gate, *prompt_log, *token_log;
     int32_t step_microseconds;
+    int64_t n_steps_ended;
     bool is_lost;
     script *scripts; /* [max_seqs] */
     kaon_token *outputs;
@@ -234,11 +235,12 @@ static void launch(runner *base, const step_plan *plan) {
 }
 
 static bool collect(runner *base, step_result *result, kaon_error *err) {
-    const scripted_runner *r = (scripted_runner *)base;
+    scripted_runner *r = (scripted_runner *)base;
     if (r->step_microseconds)
         usleep(r->step_microseconds);
-    while (r->gate && file_exists(r->gate))
+    for (struct stat gate; r->gate && stat(r->gate, &gate) == 0 && gate.st_size <= r->n_steps_ended;)
         usleep(1000);
+    r->n_steps_ended++;
     *result = (step_result){r->outputs, r->n_kept, r->drafts};
     return !r->is_lost || refuse_as(err, KAON_FAILED, "", "the script lost the device");
 }

@@ -1,7 +1,7 @@
 """What the prefix cache's tests share."""
 
 import torch
-from cache_checks import cached_tokens
+from cache_checks import cached_tokens, settled_stats
 from make_checkpoint import random_tensors, write_checkpoint
 from tiny_models import CONFIGS
 
@@ -50,6 +50,8 @@ class Pair:
         self.server, self.cold = server, cold
 
     def ask(self, prompt, **fields):
+        # A copy in flight pins its slot, which would decide whether this request's checkpoints find one.
+        settled_stats(self.server)
         reply, wanted = (
             each.ask("/v1/completions", prompt=prompt, **REQUEST | fields)
             for each in (self.server, self.cold)

@@ -36,7 +36,7 @@ def smollm2():
 
 @pytest.fixture
 def gate(tmp_path):
-    """No step of the scripted runner ends until this file is removed."""
+    """Until this file is removed, the scripted runner ends only as many steps as the file has bytes."""
     path = tmp_path / "gate"
     path.touch()
     return path

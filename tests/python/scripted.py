@@ -104,6 +104,10 @@ QWEN_LIKE_TOKENIZER = make_tokenizer(
 BEGIN = TOKENIZER.token_to_id("<|begin|>")
 END = TOKENIZER.token_to_id("<|end|>")
 
+# Options under which an endless reply takes hours, and is too slow to fill a socket that nobody reads.
+SLOW = {"max_model_len": 1 << 20, "step_microseconds": 10000}
+ABORTED = 'request_success_total{finished_reason="abort"}'
+
 
 def ids_of(text):
     return TOKENIZER.encode(text, add_special_tokens=False).ids

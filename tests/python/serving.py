@@ -23,6 +23,17 @@ def wait_until(condition, what):
     return result
 
 
+def growing_limits(seconds):
+    """Time limits for a test that needs some things to fit a limit, and then another to run into it.
+
+    A busy machine can miss any limit. So the test breaks out once its set-up has fitted, and fails otherwise.
+    """
+    while seconds < PATIENCE_SECONDS / 4:
+        yield seconds
+        seconds *= 4
+    raise AssertionError("no time limit was long enough")
+
+
 class Server:
     def __init__(self, process, log_path):
         self.process = process
@@ -64,6 +75,14 @@ class Server:
         for name, labels, value in re.findall(pattern, self.get("/metrics").text, re.MULTILINE):
             values[f"{name}{{{labels}}}" if labels else name] = float(value)
         return values
+
+    def wait_for_metric(self, name, value):
+        wait_until(lambda: self.metrics()[name] == value, f"{name} to be {value}")
+
+    def wait_for_open_requests(self, n):
+        """Counts a request as soon as the engine has it, even while a step is held."""
+        names = "num_requests_running", "num_requests_waiting"
+        wait_until(lambda: sum(map(self.metrics().get, names)) == n, f"{n} open requests")
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import yaml
-from serving import PATIENCE_SECONDS
+from serving import PATIENCE_SECONDS, wait_until
 
 ONE_THREAD = {"--device": "cpu", "--threads": 1, "--kv-cache-tokens": 4096}
 QUICK_LOAD = {"prompts-per-client": 1, "warmups-per-client": 0}
@@ -64,6 +65,15 @@ class Sweep:
 
     def run(self, *flags, status=0, env=None):
         return self.finish(self.start(*flags, env=env), status)
+
+    def measure(self, *flags):
+        """Runs afresh until each point has an interactivity. Replies that arrive in one piece give none."""
+
+        def run_afresh():
+            shutil.rmtree(self.out, ignore_errors=True)
+            return all(raw.get("median_tpot_ms") != 0 for raw in self.run(*flags).read("raw"))
+
+        wait_until(run_afresh, "replies that arrive in pieces")
 
     def close(self):
         for process in self.started:

@@ -14,7 +14,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from mock_server import Mock, event
-from serving import serve, wait_until
+from serving import growing_limits, serve, wait_until
 from tokenizers import Tokenizer
 from weka import BLOCK, all_turns, chain, subagent, trace, turn, write
 
@@ -30,6 +30,11 @@ def chat_stream(request, **usage):
     usage = {"prompt_tokens": n_words, "completion_tokens": request.body["max_tokens"]} | usage
     parts = [delta(role="assistant", content=""), delta(reasoning_content="a"), delta(content="b")]
     request.stream([*parts, event({"choices": [], "usage": usage}), b"data: [DONE]\n\n"])
+
+
+def stay_silent(request):
+    """Until the client hangs up."""
+    request.rfile.read(1)
 
 
 @pytest.fixture
@@ -57,11 +62,13 @@ class Bench:
         )
 
     def finish(self, process, status=0):
+        """A status of None allows any."""
         try:
             self.stdout, self.stderr = process.communicate(timeout=600)
         finally:
             process.kill()
-        assert process.returncode == status, self.stderr
+        self.status = process.returncode
+        assert status in (None, self.status), self.stderr
         assert "Sanitizer" not in self.stderr
         if (out := self.folder / "out").exists():
             self.result = json.loads((out / "agg_agentx.json").read_text())
@@ -190,14 +197,11 @@ def marker_of(request):
 
 def run_until(bench, mock, n_requests, traces, *flags):
     """Interrupts the run while the mock holds one more request."""
-    released = threading.Event()
-    mock.posts.clear()
-    mock.behave = lambda request: chat_stream(request) if request.index < n_requests else released.wait(60)
+    mock.behave = lambda request: (chat_stream if request.index < n_requests else stay_silent)(request)
     process = bench.start(traces, *flags)
     wait_until(lambda: len(mock.posts) > n_requests or process.poll() is not None, "the requests")
     process.send_signal(signal.SIGINT)
     bench.finish(process, status=1)
-    released.set()
 
 
 def test_a_play_has_one_marker_through_warm_up_and_a_session_for_each_agent(bench, mock):
@@ -213,8 +217,10 @@ def test_a_play_has_one_marker_through_warm_up_and_a_session_for_each_agent(benc
     assert len(second) == len(third) == 10
     assert sorted(map(contents, second)) == sorted(map(contents, third))
     assert len({request.headers["X-Session-ID"] for request in first + second + third}) == 6
-    run_until(bench, mock, 1, [FAMILY])
-    assert marker_of(mock.posts[0]) not in plays
+    # The first mock may yet read a request that was sent before the interrupt.
+    with Mock(None) as second_mock:
+        run_until(bench, second_mock, 1, [FAMILY], "--url", second_mock.url)
+    assert marker_of(second_mock.posts[0]) not in plays
 
 
 def test_an_interrupt_leaves_an_invalid_result_and_warm_ups_ask_for_one_token(bench, mock):
@@ -407,19 +413,24 @@ def test_a_server_that_only_fails_ends_the_run(bench, mock):
 
 
 def test_a_request_that_outlasts_the_drain_is_cut_off(bench, mock):
-    released = threading.Event()
-    mock.behave = lambda request: released.wait(60)
-    bench.once([trace(chain([0, 1]))], "--benchmark-duration", 0.5, "--benchmark-grace-period", 0.1, status=1)
-    released.set()
+    mock.behave = stay_silent
+    for seconds in growing_limits(0.2):
+        limits = "--benchmark-duration", seconds, "--benchmark-grace-period", 0.1
+        if bench.once([trace(chain([0, 1]))], *limits, status=1).ours["requests_cut_off"]:
+            break
     assert (bench.ours["requests_cut_off"], bench.records) == (1, [])
     assert bench.ours["invalid_reasons"][0] == "no measured request succeeded"
 
 
 def test_a_server_that_hangs_after_a_good_start_is_invalid(bench, mock):
-    released = threading.Event()
-    mock.behave = lambda request: released.wait(60) if request.index else chat_stream(request)
-    bench.once([trace(chain([0, 1]))], "--benchmark-duration", 1.5, "--benchmark-grace-period", 0)
-    released.set()
+    mock.behave = lambda request: (chat_stream if request.body["max_tokens"] == 1 else stay_silent)(request)
+    turns = [turn(0, [1], out=1), turn(1, [1, 2], out=2)]
+    for seconds in growing_limits(0.4):
+        limits = "--benchmark-duration", seconds, "--benchmark-grace-period", 0
+        bench.once([trace(turns)], *limits, status=None)
+        if bench.ours["requests_cut_off"] and any(r["ended_at"] < seconds / 2 for r in bench.records):
+            break
+    assert bench.status == 0
     assert "the server stalled" in bench.ours["invalid_reasons"][0]
 
 

@@ -151,7 +151,7 @@ def test_what_a_real_sweep_writes_is_matched_to_its_recipe(checker, sweep):
     gate["chat-template-kwargs"] = {"enable_thinking": False}
     kaon = {"speculation": {"k": 2, "golden": "golden.yaml", "acceptance": "forced"}, "eval": gate}
     recipe = sweeping.entry(sweeping.fixed(sweeping.row(2, spec_decoding="mtp"), isl=96), kaon)
-    sweep.write(key=recipe).run()
+    sweep.write(key=recipe).measure()
     report = checker.check(recipe, "--results", sweep.out, "--model", sweep.model)
     assert "has 1 point" in report.only_error("coverage")
     for item in ("results", "chat-template", "golden-acceptance"):

@@ -8,11 +8,12 @@ import select
 import signal
 import socket
 import subprocess
+import termios
 from pathlib import Path
 
 import pytest
 from mock_hub import MockHub
-from serving import start
+from serving import start, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = ["--device", "cpu", "--threads", "1"]
@@ -197,6 +198,11 @@ def test_a_chat_keeps_its_history_until_cleared(kaon, trained):
     assert done.stdout.count("The code word is heron-42.") == 1
 
 
+def catches(process, number):
+    mask = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE)[1]
+    return int(mask, 16) >> (number - 1) & 1
+
+
 def test_a_terminal_chat_outlives_an_interrupt_and_a_refused_turn(build_dir, trained):
     ours, theirs = pty.openpty()
     command = [build_dir / "kaon", "run", trained, *PLAIN, "--max-model-len", "4000"]
@@ -212,8 +218,13 @@ def test_a_terminal_chat_outlives_an_interrupt_and_a_refused_turn(build_dir, tra
     try:
         say(b"", b"> ")
         say(b"\xff\n", b"not valid UTF-8")
-        say(b"Count from 1 to 200.\n", b"1, 2")
+        say(b"Count from 1 to 3.\n", b"1, 2, 3\r\n> ")
+        # With the output stopped, the next answer cannot end before the signal.
+        termios.tcflow(theirs, termios.TCOOFF)
+        os.write(ours, b"Count from 1 to 200.\n")
+        wait_until(lambda: catches(process, signal.SIGINT), "the answer to start")
         process.send_signal(signal.SIGINT)
+        termios.tcflow(theirs, termios.TCOON)
         say(b"", b"> ")
         say(b"/clear\nCount from 7 to 9.\n", b"7, 8, 9\r\n")
         os.write(ours, b"\x04")

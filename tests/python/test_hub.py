@@ -9,7 +9,6 @@ import resource
 import shutil
 import ssl
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from mock_hub import MockHub, etag
+from serving import growing_limits, wait_until
 
 INVALID, UNAVAILABLE, FAILED = 1, 4, 5
 MODEL = "acme/tiny"
@@ -90,13 +90,6 @@ def client(build_dir, hub):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def cut(n_bytes):
@@ -370,10 +363,14 @@ def test_a_model_in_another_format_is_explained(client, hub):
 
 
 def test_broken_transfers_go_on_where_they_stopped(client, hub):
-    hub.hub_faults = [answer(500)]
-    hub.file_faults[BODY] = [cut(1000), answer(429), stall(2000)]
-    assert contents(client.get(HF_HUB_DOWNLOAD_TIMEOUT="1")) == NEEDED
-    assert ranges(hub, BODY) == [None, "bytes=1000-", "bytes=1000-", "bytes=3000-"]
+    for seconds in growing_limits(1):
+        shutil.rmtree(client.cache, ignore_errors=True)
+        hub.seen.clear()
+        hub.hub_faults = [answer(500)]
+        hub.file_faults[BODY] = [cut(1000), answer(429), stall(2000)]
+        assert contents(client.get(HF_HUB_DOWNLOAD_TIMEOUT=str(seconds))) == NEEDED
+        if ranges(hub, BODY) == [None, "bytes=1000-", "bytes=1000-", "bytes=3000-"]:
+            break
 
 
 def test_a_server_that_ignores_ranges(client, hub):
@@ -393,7 +390,7 @@ def test_a_killed_download_is_not_whole_and_is_resumed(client, hub):
     hub.file_faults[BODY] = [stall(5000)]
     partial = client.blob(BODY, ".incomplete")
     with client.start() as process:
-        wait_until(lambda: partial.exists() and partial.stat().st_size == 5000)
+        wait_until(lambda: partial.exists() and partial.stat().st_size == 5000, "the first bytes")
         process.kill()
     client.assert_body_is_not_whole()
     assert contents(client.get()) == NEEDED
@@ -503,6 +500,7 @@ def test_tensors_read_back_as_the_safetensors_library_wrote_them(client, hub):
     ]
 
 
+@pytest.mark.full
 def test_the_real_hub(build_dir, smollm2, tmp_path):
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
     command = [build_dir / "drive_hub", "HuggingFaceTB/SmolLM2-135M-Instruct", "files=config,text"]

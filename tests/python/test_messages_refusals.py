@@ -1,6 +1,8 @@
 """Errors, cancellation and load on /v1/messages."""
 
 import copy
+import json
+import os
 from contextlib import ExitStack
 
 import anthropic
@@ -24,7 +26,6 @@ from messaging import (
     user,
 )
 from scripted import connect, raw_post, read_until, say
-from serving import wait_until
 
 HI = {"messages": say("hi"), "thinking": {"type": "disabled"}}
 
@@ -164,11 +165,11 @@ def test_text_too_long_to_tokenize_has_the_same_wording(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_work_ends_with_its_client(build_dir, stream):
     endless = HI | {"max_tokens": 500000, "ignore_eos": True, "stream": stream}
-    with scripted.serve(build_dir, layout="xml", max_model_len=1 << 19, step_microseconds=500) as server:
+    with scripted.serve(build_dir, layout="xml", **scripted.SLOW) as server:
         with connect(server, raw_post(MESSAGES, endless)):
-            wait_until(lambda: server.metrics()["num_requests_running"] == 1, "the request to run")
-        wait_until(lambda: server.metrics()['request_success_total{finished_reason="abort"}'] == 1, "its end")
-        assert server.metrics()["num_requests_running"] == 0
+            server.wait_for_metric("num_requests_running", 1)
+        server.wait_for_metric(scripted.ABORTED, 1)
+        server.wait_for_open_requests(0)
 
 
 def test_a_silent_stream_gets_pings(build_dir, gate):
@@ -200,15 +201,20 @@ def test_a_full_queue_says_when_to_retry(build_dir, gate):
             read_until(connection, b"message_stop")
 
 
-def test_a_short_request_passes_a_long_prefill(build_dir):
-    long = HI | {"system": "x " * 200000, "stream": True}
+def test_a_short_request_passes_a_long_prefill(build_dir, gate):
+    """The long prompt takes some 80 steps, and the gate lets 40 end."""
+    long = HI | {"system": "x " * 20000, "stream": True}
     with (
-        scripted.serve(build_dir, layout="xml", max_model_len=1 << 19, step_microseconds=20000) as server,
+        scripted.serve(build_dir, layout="xml", max_model_len=1 << 16, gate=str(gate)) as server,
         connect(server, raw_post(MESSAGES, long)),
     ):
-        wait_until(lambda: server.metrics()["num_requests_running"] == 1, "the prefill to start")
-        assert server.ask(MESSAGES, **HI)["content"] == [text("hi")]
+        server.wait_for_metric("num_requests_running", 1)
+        with connect(server, raw_post(MESSAGES, HI, "1.0")) as short:
+            server.wait_for_open_requests(2)
+            os.truncate(gate, 40)
+            assert json.loads(read_until(short).partition(b"\r\n\r\n")[2])["content"] == [text("hi")]
         assert server.metrics()["time_to_first_token_seconds_count"] == 1
+        gate.unlink()
 
 
 def test_a_failure_in_mid_stream_is_an_error_event(server):

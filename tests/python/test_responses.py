@@ -6,7 +6,6 @@ import openai
 import pydantic
 import pytest
 import scripted
-import serving
 from response_events import RESPONSES, check_events, gist, parse_events, respond, stream_events, text_of
 from scripted import call_text, reply_text
 
@@ -276,17 +275,15 @@ def test_a_lost_device_fails_the_stream(build_dir):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_work_ends_with_its_client(build_dir, stream):
-    with scripted.serve(build_dir, layout="xml", max_model_len=60000, step_microseconds=1000) as server:
-        body = {"input": "[[on]]", "ignore_eos": True, "max_output_tokens": 50000, "stream": stream}
+    with scripted.serve(build_dir, layout="xml", **scripted.SLOW) as server:
+        body = {"input": "[[on]]", "ignore_eos": True, "max_output_tokens": 500000, "stream": stream}
         with scripted.connect(server, scripted.raw_post(RESPONSES, body)):
-            serving.wait_until(lambda: server.metrics()["num_requests_running"] == 1, "the request to run")
-        serving.wait_until(lambda: server.metrics()["num_requests_running"] == 0, "the request to end")
-        assert server.metrics()["generation_tokens_total"] < 50000
+            server.wait_for_metric("num_requests_running", 1)
+        server.wait_for_metric(scripted.ABORTED, 1)
+        server.wait_for_open_requests(0)
 
 
-def test_a_silent_stream_gets_events_and_a_full_queue_429(build_dir, tmp_path):
-    gate = tmp_path / "gate"
-    gate.touch()
+def test_a_silent_stream_gets_events_and_a_full_queue_429(build_dir, gate):
     options = {"gate": str(gate), "heartbeat_seconds": 0.01, "max_num_seqs": 1, "max_queued_requests": 1}
     body = {"input": script("Hm.", "Late."), "stream": True}
     with (

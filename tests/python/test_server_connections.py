@@ -1,6 +1,7 @@
 """How the server treats connections, load and failure."""
 
 import json
+import os
 import select
 import signal
 import socket
@@ -12,12 +13,11 @@ import openai
 import pytest
 import requests
 import scripted
-from scripted import CHAT, COMPLETIONS, chunks_of, connect, raw_post, read_until, say
+from scripted import ABORTED, CHAT, COMPLETIONS, SLOW, chunks_of, connect, raw_post, read_until, say
 from serving import PATIENCE_SECONDS, wait_until
 
 SHORT = {"prompt": "[[hi]]"}
 ENDLESS = {"prompt": "[[hi]]", "ignore_eos": True, "max_tokens": 900000}
-ABORTED = 'request_success_total{finished_reason="abort"}'
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +26,10 @@ def server(build_dir):
         yield running
 
 
-def wait_for_metric(server, name, value):
-    wait_until(lambda: server.metrics()[name] == value, f"{name} to be {value}")
+@pytest.fixture(scope="module")
+def slow_server(build_dir):
+    with scripted.serve(build_dir, max_num_seqs=4, **SLOW) as running:
+        yield running
 
 
 def hang_up(connection, how):
@@ -40,17 +42,18 @@ def hang_up(connection, how):
 
 @pytest.mark.parametrize("how", ["close", "reset", "after more bytes"])
 @pytest.mark.parametrize("stream", [False, True])
-def test_work_ends_with_its_client(server, stream, how):
+def test_work_ends_with_its_client(slow_server, stream, how):
+    server = slow_server
     before = server.metrics()[ABORTED]
     running = connect(server, raw_post(COMPLETIONS, ENDLESS | {"stream": stream, "n": 4}))
-    wait_for_metric(server, "num_requests_running", 4)
+    server.wait_for_metric("num_requests_running", 4)
     waiting = connect(server, raw_post(COMPLETIONS, ENDLESS | {"stream": stream}))
-    wait_for_metric(server, "num_requests_waiting", 1)
+    server.wait_for_metric("num_requests_waiting", 1)
     hang_up(waiting, how)
-    wait_for_metric(server, ABORTED, before + 1)
+    server.wait_for_metric(ABORTED, before + 1)
     hang_up(running, how)
-    wait_for_metric(server, ABORTED, before + 5)
-    assert server.metrics()["num_requests_running"] == 0
+    server.wait_for_metric(ABORTED, before + 5)
+    server.wait_for_open_requests(0)
 
 
 def test_clients_that_leave_at_any_point_harm_nobody(server):
@@ -71,14 +74,14 @@ def test_clients_that_leave_at_any_point_harm_nobody(server):
     with ThreadPoolExecutor(16) as threads:
         for future in [threads.submit(client, i) for i in range(100) for client in (leave, stay)]:
             future.result()
-    wait_for_metric(server, "num_requests_running", 0)
+    server.wait_for_metric("num_requests_running", 0)
 
 
 def test_a_reader_that_stalls_is_dropped(build_dir):
     with scripted.serve(build_dir, max_model_len=1 << 20, step_microseconds=100) as server:
         heavy = {"messages": say("hi"), "stream": True, "logprobs": True, "top_logprobs": 20, "n": 8}
         with connect(server, raw_post(CHAT, heavy | {"ignore_eos": True})) as connection:
-            wait_for_metric(server, ABORTED, 8)
+            server.wait_for_metric(ABORTED, 8)
             assert b"[DONE]" not in read_until(connection)
 
 
@@ -119,20 +122,27 @@ def test_a_long_body_is_not_taken_for_a_line(server):
 
 
 def test_a_small_request_does_not_queue_behind_large_ones(server):
-    """In one queue with four threads, thirteen of the large ones would end before the small one began."""
+    """In one queue with four threads, thirteen of the large ones would end before the small one began.
+
+    They may also end while this test waits for a core, so it is enough that the small one can come first.
+    """
     request = raw_post(COMPLETIONS, {"prompt": "l" * (3 << 20)})
-    with ExitStack() as stack:
-        large = [stack.enter_context(connect(server, request)) for _ in range(16)]
-        select.select(large, [], [], PATIENCE_SECONDS)
-        assert server.ask("/tokenize", prompt="hi")["count"] == 3
-        assert len(select.select(large, [], [], 0)[0]) < 13
+
+    def overtakes():
+        with ExitStack() as stack:
+            large = [stack.enter_context(connect(server, request)) for _ in range(16)]
+            select.select(large, [], [], PATIENCE_SECONDS)
+            assert server.ask("/tokenize", prompt="hi")["count"] == 3
+            return len(select.select(large, [], [], 0)[0]) < 13
+
+    wait_until(overtakes, "a small request to overtake the large ones")
 
 
 def test_one_huge_event_is_not_taken_for_a_stall(server):
     request = {"prompt": [1] * 80000, "echo": True, "logprobs": 20, "max_tokens": 20, "ignore_eos": True}
     with connect(server, raw_post(COMPLETIONS, request | {"stream": True}, "1.0")) as connection:
         read_until(connection, b"data:")
-        wait_for_metric(server, "num_requests_running", 0)
+        server.wait_for_metric("num_requests_running", 0)
         rest = read_until(connection)
     assert len(rest) > 20 << 20 and rest.endswith(b"[DONE]\n\n")
 
@@ -169,11 +179,13 @@ def test_silent_streams_get_heartbeats(build_dir, gate):
 
 
 def test_idle_timeout_spares_requests_in_progress(build_dir, gate):
-    with (
-        scripted.serve(build_dir, gate=str(gate), timeout_keep_alive=1) as server,
-        connect(server, raw_post(COMPLETIONS, SHORT | {"stream": True})) as streamed,
-        connect(server, raw_post(COMPLETIONS, SHORT)) as whole,
-    ):
+    with scripted.serve(build_dir, gate=str(gate), timeout_keep_alive=1) as server, ExitStack() as stack:
+        # The kernel takes these meanwhile, so that they are not idle between connecting and sending.
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        streamed = stack.enter_context(connect(server, raw_post(COMPLETIONS, SHORT | {"stream": True})))
+        whole = stack.enter_context(connect(server, raw_post(COMPLETIONS, SHORT)))
+        server.process.send_signal(signal.SIGCONT)
         read_until(streamed, b"\r\n\r\n")
         with connect(server) as idle:
             assert read_until(idle) == b""
@@ -203,16 +215,11 @@ def test_a_full_queue_answers_429(build_dir, gate):
 
 
 def test_choices_are_admitted_together_or_not_at_all(build_dir):
-    options = {
-        "max_num_seqs": 2,
-        "max_queued_requests": 1,
-        "max_model_len": 1 << 20,
-        "step_microseconds": 500,
-    }
+    options = SLOW | {"max_num_seqs": 2, "max_queued_requests": 1}
     with scripted.serve(build_dir, **options) as server, connect(server, raw_post(COMPLETIONS, ENDLESS)):
-        wait_for_metric(server, "num_requests_running", 1)
+        server.wait_for_metric("num_requests_running", 1)
         assert server.post(COMPLETIONS, ENDLESS | {"n": 3, "stream": True}).status_code == 429
-        wait_for_metric(server, ABORTED, 2)
+        server.wait_for_metric(ABORTED, 2)
 
 
 def test_too_many_connections(build_dir):
@@ -243,7 +250,7 @@ def test_a_failed_request_leaves_the_others_alone(server):
 
 def test_device_loss_fails_requests_and_health(build_dir):
     with (
-        scripted.serve(build_dir, exit_status=1, max_model_len=1 << 20, step_microseconds=500) as server,
+        scripted.serve(build_dir, exit_status=1, **SLOW) as server,
         connect(server, raw_post(COMPLETIONS, ENDLESS | {"stream": True})) as bystander,
     ):
         read_until(bystander, b"data:")
@@ -257,11 +264,11 @@ def test_device_loss_fails_requests_and_health(build_dir):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_open_requests_with_an_error(build_dir, number):
     with (
-        scripted.serve(build_dir, max_model_len=1 << 20, step_microseconds=500) as server,
+        scripted.serve(build_dir, **SLOW) as server,
         connect(server, raw_post(COMPLETIONS, ENDLESS | {"stream": True})) as streamed,
         connect(server, raw_post(COMPLETIONS, ENDLESS)) as whole,
     ):
-        wait_for_metric(server, "num_requests_running", 2)
+        server.wait_for_metric("num_requests_running", 2)
         server.process.send_signal(number)
         assert b"shutting down" in read_until(streamed)
         head, body = read_until(whole).split(b"\r\n\r\n")

@@ -1,27 +1,37 @@
 """Long prompts and requests that barely fit. test_server_connections.py has hang-ups, queues and failures."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import requests
 import scripted
 import serving
 from scripted import CHAT, COMPLETIONS, connect, raw_post, read_until, say
-from serving import PATIENCE_SECONDS, wait_until
+from serving import PATIENCE_SECONDS
 
 
-def test_a_long_prefill_does_not_block_everyone(build_dir):
-    """The long prompt takes some 2,000 steps, and the flowing stream counts them."""
+def test_a_long_prefill_does_not_block_everyone(build_dir, gate):
+    """The long prompt takes some 200 steps, and the gate lets 100 end."""
     flowing_request = {"messages": say("x"), "stream": True, "ignore_eos": True}
     with (
-        scripted.serve(build_dir, max_model_len=1 << 20, max_num_seqs=4, step_microseconds=3000) as server,
-        connect(server, raw_post(CHAT, flowing_request)) as flowing,
-        connect(server, raw_post(COMPLETIONS, {"prompt": [1] * 1000000, "max_tokens": 1})),
+        scripted.serve(build_dir, max_model_len=1 << 17, max_num_seqs=4, gate=str(gate)) as server,
+        ExitStack() as stack,
     ):
-        wait_until(lambda: server.metrics()["num_requests_running"] == 2, "the long prompt to start")
-        before = server.metrics()["generation_tokens_total"]
-        assert server.ask(CHAT, messages=say("Hi"))["choices"][0]["message"]["content"] == "Hi"
-        read_until(flowing, b"data:", count=int(before) + 20)
+        flowing = stack.enter_context(connect(server, raw_post(CHAT, flowing_request)))
+        server.wait_for_open_requests(1)
+        stack.enter_context(connect(server, raw_post(COMPLETIONS, {"prompt": [1] * 100000, "max_tokens": 1})))
+        server.wait_for_open_requests(2)
+        os.truncate(gate, 10)
+        server.wait_for_metric("num_requests_running", 2)
+        short = stack.enter_context(connect(server, raw_post(CHAT, {"messages": say("Hi")})))
+        server.wait_for_open_requests(3)
+        os.truncate(gate, 100)
+        assert b'"content":"Hi"' in read_until(short, b"total_tokens")
+        read_until(flowing, b"data:", count=100)
         assert server.metrics()["num_requests_running"] == 2, "the long prompt is not done yet"
+        stack.close()
+        gate.unlink()
 
 
 def test_a_request_that_cannot_fit_is_not_retried_for_ever(build_dir, shared):

@@ -49,7 +49,7 @@ def test_one_command_goes_from_a_recipe_to_its_report(sweep):
     tier["kaon"] = {"agentic": {"once": True}, "server": {"--kv-offloading-size": 0.05}}
     scenarios["agentic-coding"] = [{"dram-utilization": 1, "search-space": [tier]}]
     common = {"speculation": {"k": 2, "golden": "golden.yaml"}, "waivers": {"coverage": "a test"}}
-    sweep.write(a=entry(scenarios, common)).run("--traces", "traces.jsonl")
+    sweep.write(a=entry(scenarios, common)).measure("--traces", "traces.jsonl")
 
     held, free, agentic = sweep.read("agg")
     raw = sweep.read("raw")[0]

@@ -6,10 +6,13 @@ import signal
 
 import pytest
 from mock_server import Mock
-from serving import wait_until
+from serving import growing_limits, wait_until
 from sweeping import children, entry, fixed, is_alive, row
 
-ENDLESS = {"load": {"warmups-per-client": 1000}}
+
+def endless(concurrency):
+    """A point whose warm-up alone asks for millions of tokens."""
+    return entry(fixed(row(concurrency, kaon={"load": {"warmups-per-client": 1000}}), osl=2000))
 
 
 def find_children(process, concurrency):
@@ -61,7 +64,7 @@ def test_an_eval_that_cannot_run_keeps_the_load(sweep):
 
 @pytest.mark.parametrize(("victim", "name"), [(0, "server"), (1, "load")])
 def test_a_child_that_dies_fails_only_its_point(sweep, victim, name):
-    process = sweep.write(a=entry(fixed(row(1, kaon=ENDLESS), row(2), osl=32))).start()
+    process = sweep.write(a=endless(1), b=entry(fixed(row(2)))).start()
     pids = find_children(process, 1)
     # The other one is then deaf to the death, so only the sweep can notice it.
     os.kill(pids[1 - victim], signal.SIGSTOP)
@@ -72,7 +75,7 @@ def test_a_child_that_dies_fails_only_its_point(sweep, victim, name):
 
 
 def test_a_load_has_a_time_limit(sweep):
-    sweep.write(a=entry(fixed(row(1, kaon=ENDLESS), osl=64))).run("--point-timeout", 0.1, status=1)
+    sweep.write(a=endless(1)).run("--point-timeout", 0.1, status=1)
     assert sweep.read("failed")[0]["kaon"]["error"] == "the load did not end within 0.1 s"
 
 
@@ -85,13 +88,16 @@ def test_a_start_has_a_time_limit(sweep):
     sweep.write(a=entry(fixed(row(1))))
     with Mock(None) as mock:
         mock.unhealthy_polls = 10**9
-        sweep.run("--url", mock.url, "--startup-timeout", 0.1, status=1)
-        assert "not healthy after 0.1 s: HTTP 503" in sweep.read("failed")[0]["kaon"]["error"]
+        for seconds in growing_limits(0.1):
+            sweep.run("--url", mock.url, "--startup-timeout", seconds, status=1)
+            if "hung up on" not in (error := sweep.read("failed")[0]["kaon"]["error"]):
+                break
+        assert f"not healthy after {seconds} s: HTTP 503" in error
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGABRT, signal.SIGKILL])
 def test_a_signal_leaves_no_process_and_loses_no_result(sweep, number):
-    process = sweep.write(a=entry(fixed(row(1), row(2, kaon=ENDLESS), osl=16))).start()
+    process = sweep.write(a=entry(fixed(row(1))), b=endless(2)).start()
     pids = find_children(process, 2)
     before = sweep.snapshot()
     assert "another sweep is using" in sweep.run(status=1).stderr

@@ -6,7 +6,6 @@
 #include "fake_engine.h"
 #include "fake_folder.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -72,13 +71,8 @@ typedef struct {
     uint64_t id;
 } answer;
 
-/* Holds the engine back until all requests are in, so that they crowd each other however threads run. */
-static pthread_mutex_t arriving = PTHREAD_MUTEX_INITIALIZER;
-
 static void answer_sink(void *user, const kaon_event *event) {
     answer *a = user;
-    pthread_mutex_lock(&arriving);
-    pthread_mutex_unlock(&arriving);
     for (int32_t i = 0; i < event->n_scored; i++)
         a->logprobs[a->n_logprobs++] = event->scored[i].logprob;
     for (int32_t i = 0; i < event->n_tokens; i++)
@@ -88,7 +82,7 @@ static void answer_sink(void *user, const kaon_event *event) {
     reply_sink(&a->reply, event);
 }
 
-static void submit(answer *a, kaon_engine *e, int index, int32_t cancel_after) {
+static uint64_t submit_held(answer *a, kaon_engine *e, int index, int32_t cancel_after) {
     int32_t prompt[CONTEXT];
     kaon_request request;
     kaon_request_init(e, &request);
@@ -105,13 +99,19 @@ static void submit(answer *a, kaon_engine *e, int index, int32_t cancel_after) {
     *a = (answer){.cancel_after = cancel_after, .engine = e};
     reply_init(&a->reply);
     kaon_error err;
-    a->id = kaon_submit(e, &request, answer_sink, a, &err);
+    a->id = engine_submit(e, &request, (request_extras){.is_held = true}, answer_sink, a, &err);
     assert_true(a->id != 0);
+    return a->id;
+}
+
+static void submit(answer *a, kaon_engine *e, int index) {
+    uint64_t id = submit_held(a, e, index, INT32_MAX);
+    engine_start_held(e, &id, 1);
 }
 
 static void assert_equals_solo_run(answer *a, kaon_engine *plain, int index) {
     answer solo;
-    submit(&solo, plain, index, INT32_MAX);
+    submit(&solo, plain, index);
     reply_wait(&solo.reply);
     reply_wait(&a->reply);
     assert_int_equal(solo.reply.finish, KAON_FINISH_LENGTH);
@@ -136,10 +136,11 @@ static void every_request_equals_its_plain_solo_run(void **state) {
                                               .kv_cache_tokens = (int64_t)6 * PAGE_TOKENS},
                                true);
         answer answers[N_REQUESTS];
-        pthread_mutex_lock(&arriving);
+        uint64_t ids[N_REQUESTS];
         for (int i = 0; i < N_REQUESTS; i++)
-            submit(&answers[i], e, i, i % CANCELS_EVERY == 3 ? 20 + i : INT32_MAX);
-        pthread_mutex_unlock(&arriving);
+            ids[i] = submit_held(&answers[i], e, i, i % CANCELS_EVERY == 3 ? 20 + i : INT32_MAX);
+        /* All at once, so that they crowd each other in the same way however threads run. */
+        engine_start_held(e, ids, N_REQUESTS);
         for (int i = 0; i < N_REQUESTS; i++)
             assert_equals_solo_run(&answers[i], plain, i);
         engine_stats stats;
@@ -174,7 +175,7 @@ static void a_failed_transfer_becomes_a_recompute(void **state) {
     for (int round = 0; round < 16; round++) {
         cache_counts before = settled_counts(e);
         answer a;
-        submit(&a, e, SHORT_REPLY, INT32_MAX);
+        submit(&a, e, SHORT_REPLY);
         assert_equals_solo_run(&a, plain, SHORT_REPLY);
         cache_counts after = settled_counts(e);
         bool was_saved = before.n_checkpoints[TIER_HOST] > 0;
