@@ -20,15 +20,8 @@ from typing import Any
 
 import requests
 import torch
-from make_checkpoint import (
-    Config,
-    Tensors,
-    quantise,
-    random_tensors,
-    text_config,
-    with_layers,
-    write_checkpoint,
-)
+from make_checkpoint import in_format, random_tensors, write_checkpoint
+from model_configs import Config, Tensors, text_config, with_layers
 from oracle import Oracle, read_tensors
 from server_process import PATIENCE_SECONDS, serving
 
@@ -124,7 +117,7 @@ def compare_random(args: argparse.Namespace, device: str) -> bool:
     written, passed = None, True
     with tempfile.TemporaryDirectory() as folder:
         for label in args.formats:
-            tensors = quantise(wide) if label == "fp8" else wide
+            tensors = in_format(wide, config, label)
             write_checkpoint(Path(folder), config, tensors, replacing=written)
             written = tensors
             passed &= compare(args, label, Path(folder), config, tensors)
@@ -138,7 +131,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("model", type=Path, help="a checkpoint's folder, or a config file")
     parser.add_argument("--kaon", default="build/kaon", help="the binary")
     parser.add_argument("--layers", type=int, help="of a config, keep only the first so many")
-    parser.add_argument("--formats", nargs="+", choices=["bf16", "fp8"], default=["bf16", "fp8"])
+    parser.add_argument("--formats", nargs="+", choices=["bf16", "fp8", "mxfp4"], default=["bf16", "fp8"])
     parser.add_argument("--lengths", nargs="+", type=int, default=[130, 257, 400, 777, 1100, 2000])
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--step-tokens", type=int, default=300, help="the server's budget for one step")

@@ -1,4 +1,4 @@
-"""Writes a seeded random checkpoint for a config, with the tensor names that transformers gives it.
+"""Writes a seeded random checkpoint for a config, with the tensor names of its published ones.
 
     python tools/make_checkpoint.py CONFIG.json FOLDER [--format fp8] [--layers 8]
 
@@ -15,91 +15,55 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
+from model_configs import Config, Tensors, is_glm, is_kimi, is_tied, text_config, with_layers
+from published_tensors import STACKED, is_k3, stays_f32, tensor_shapes
+from stored_formats import pack_experts, quantisation_config, quantise
 
-Config = dict[str, Any]
-Tensors = dict[str, torch.Tensor]
-
-FP8_BLOCK = 128
-FP8_MAX = 448.0
-SCALE_SUFFIX = "_scale_inv"
 FORMATS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "fp8": torch.bfloat16}
+EXPERT_FORMATS = FORMATS | {"mxfp4": torch.bfloat16}
 STORED_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float32: "F32",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.uint8: "U8",
 }
-QUANTISED = re.compile(r"layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight$")
+# The root of the norms' epsilon, which shows only beside values as small as this.
+FAINT = 2**-8
 
 
-def text_config(config: Config) -> Config:
-    text: Config = config.get("text_config", config)
-    return text
-
-
-def is_tied(config: Config) -> bool:
-    return bool(config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings")))
-
-
-def with_layers(config: Config, n_layers: int) -> Config:
-    config = copy.deepcopy(config)
-    text = text_config(config)
-    text["num_hidden_layers"] = n_layers
-    if "layer_types" in text:
-        text["layer_types"] = text["layer_types"][:n_layers]
-    return config
-
-
-def empty_model(config: Config) -> Any:
-    """The transformers model, with no storage behind its weights."""
-    settings = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
-    auto: Any = (
-        transformers.AutoModelForImageTextToText
-        if "vision_config" in config
-        else transformers.AutoModelForCausalLM
-    )
-    with torch.device("meta"):
-        return auto.from_config(transformers.AutoConfig.for_model(**settings))
-
-
-def mtp_shapes(shapes: dict[str, torch.Size], text: Config) -> dict[str, torch.Size]:
-    """transformers has no MTP head for this family. It is one attention layer, three norms and a matrix."""
-    hidden = text["hidden_size"]
-    layer = next(name for name in shapes if ".self_attn." in name).split("self_attn.")[0]
-    head = {
-        "mtp.layers.0." + name.removeprefix(layer): shapes[name] for name in shapes if name.startswith(layer)
-    }
-    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-        head[f"mtp.{norm}.weight"] = torch.Size([hidden])
-    return head | {"mtp.fc.weight": torch.Size([hidden, 2 * hidden])}
-
-
-def tensor_shapes(config: Config) -> dict[str, torch.Size]:
-    shapes = {name: tensor.shape for name, tensor in empty_model(config).state_dict().items()}
-    if is_tied(config):
-        del shapes["lm_head.weight"]
-    text = text_config(config)
-    return shapes | mtp_shapes(shapes, text) if text.get("mtp_num_hidden_layers") else shapes
-
-
-def distribution(name: str, shape: torch.Size, config: Config) -> tuple[float, float]:
+def distribution(name: str, shape: tuple[int, ...], config: Config) -> tuple[float, float]:
     """A tensor's mean and deviation. Logits get a deviation near 2, and so do attention's scores."""
     family = config["model_type"]
     if name.endswith("A_log"):
-        return -1, 1
+        return (0.3, 0.4) if is_k3(config) else (-1, 1)
     if name.endswith("dt_bias"):
-        return -2, 1.5
+        return (-3, 2) if is_k3(config) else (-2, 1.5)
+    if name.endswith("correction_bias"):
+        return 0, 0.1
+    if name.endswith("indexer.k_norm.bias"):
+        return 0, 0.3
     if len(shape) == 1:
         zero_centred = family.startswith("qwen3_5") and "linear_attn" not in name
         return (2 if "q_norm" in name else 1) - zero_centred, 0.3
     if "embed_tokens" in name and not is_tied(config):
         return 0, 1
+    latent_queries = (is_kimi(config) or is_glm(config)) and re.search(r"\.q(_b)?_proj", name)
     doubled = "embed_tokens" in name or "lm_head" in name or (family == "llama" and "q_proj" in name)
-    return 0, (2 if doubled else 1) / math.sqrt(math.prod(shape[1:]))
+    n_inputs = shape[-1] if STACKED.fullmatch(name) else math.prod(shape[1:])
+    return 0, (2 if doubled or latent_queries else 1) / math.sqrt(n_inputs)
+
+
+def adjust(name: str, tensor: torch.Tensor, config: Config) -> None:
+    text = text_config(config)
+    if name.endswith("q_a_proj.weight"):
+        tensor *= FAINT
+    elif name.endswith("kv_a_proj_with_mqa.weight"):
+        tensor[: text["kv_lora_rank"]] *= FAINT
+    elif name.endswith("A_log") and is_k3(config):
+        tensor[text["linear_attn_config"]["num_heads"] :] = 0
 
 
 def each_random_tensor(
@@ -108,32 +72,19 @@ def each_random_tensor(
     for name, shape in tensor_shapes(config).items():
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         mean, deviation = distribution(name, shape, config)
-        yield name, torch.empty(shape, device=device).normal_(mean, deviation, generator=generator).to(dtype)
+        tensor = torch.empty(shape, device=device).normal_(mean, deviation, generator=generator)
+        adjust(name, tensor, config)
+        yield name, tensor if stays_f32(name, config) else tensor.to(dtype)
 
 
 def random_tensors(config: Config, dtype: torch.dtype, seed: int = 0, device: str = "cpu") -> Tensors:
     return dict(each_random_tensor(config, dtype, seed, device))
 
 
-def spread_scales(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    spread = scales.float().repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
-    return spread[: shape[0], : shape[1]]
-
-
-def quantise(tensors: Tensors, scale_dtype: torch.dtype = torch.bfloat16) -> Tensors:
-    """Block FP8 for the matrices that Qwen quantises."""
-    stored = dict(tensors)
-    for name in filter(QUANTISED.search, tensors):
-        weight = tensors[name].float()
-        scales = torch.nn.functional.max_pool2d(weight.abs()[None], FP8_BLOCK, ceil_mode=True)[0] / FP8_MAX
-        # Random blocks would all get much the same scale, and taking a neighbour's would go unseen.
-        uneven = 1 + torch.arange(scales.numel(), device=scales.device).view_as(scales) * 0.618 % 1
-        scales = (scales * uneven).to(scale_dtype)
-        stored[name] = (
-            (weight / spread_scales(scales, weight.shape)).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-        )
-        stored[name + SCALE_SUFFIX] = scales
-    return stored
+def in_format(tensors: Tensors, config: Config, stored: str) -> Tensors:
+    if stored == "fp8":
+        return quantise(tensors, torch.float32 if is_glm(config) or is_kimi(config) else torch.bfloat16)
+    return pack_experts(tensors, config) if stored == "mxfp4" else tensors
 
 
 def write_safetensors(path: Path, tensors: Tensors) -> None:
@@ -182,14 +133,11 @@ def write_checkpoint(
 ) -> None:
     """`replacing` is what the folder holds now; files that would come out the same are left alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
-    if any(name.endswith(SCALE_SUFFIX) for name in tensors):
-        config["quantization_config"] = {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
-        }
+    config = copy.deepcopy(config)
+    holder = text_config(config) if is_k3(config) else config
+    holder.pop("quantization_config", None)
+    if settings := quantisation_config(tensors):
+        holder["quantization_config"] = settings
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     files = {name: shard_of(name) for name in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
@@ -213,7 +161,7 @@ def main() -> None:
     )
     parser.add_argument("config", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--format", choices=FORMATS, default="bf16")
+    parser.add_argument("--format", choices=EXPERT_FORMATS, default="bf16")
     parser.add_argument("--layers", type=int, help="keep only the first so many")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -222,8 +170,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tensors: Tensors = {}
     # One at a time: a large model does not fit in both formats.
-    for name, tensor in each_random_tensor(config, FORMATS[args.format], args.seed, device):
-        tensors |= quantise({name: tensor}) if args.format == "fp8" else {name: tensor}
+    for name, tensor in each_random_tensor(config, EXPERT_FORMATS[args.format], args.seed, device):
+        tensors |= in_format({name: tensor}, config, args.format)
     write_checkpoint(args.folder, config, tensors)
 
 

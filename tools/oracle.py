@@ -4,18 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_checkpoint import (
-    FP8_BLOCK,
-    FP8_MAX,
-    SCALE_SUFFIX,
-    Config,
-    Tensors,
-    empty_model,
-    is_tied,
-    spread_scales,
-    text_config,
-)
+from model_configs import Config, Tensors, empty_model, is_tied, text_config
 from safetensors.torch import load_file
+from stored_formats import FP8_BLOCK, FP8_MAX, SCALE_SUFFIX, spread_scales
 
 LOGIT_ROWS = 256
 

@@ -9,16 +9,11 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 from compare_logprobs import complete, complete_together, measure, random_prompts
-from make_checkpoint import (
-    FP8_BLOCK,
-    QUANTISED,
-    SCALE_SUFFIX,
-    random_tensors,
-    tensor_shapes,
-    write_checkpoint,
-)
+from make_checkpoint import random_tensors, write_checkpoint
 from oracle import Oracle
+from published_tensors import tensor_shapes
 from serving import PATIENCE_SECONDS, serve
+from stored_formats import FP8_BLOCK, QUANTISED, SCALE_SUFFIX
 from tiny_models import CONFIGS, VOCAB
 
 CPU = ("--device", "cpu", "--threads", 1)

@@ -10,7 +10,7 @@ from compare_logprobs import complete_together, measure, random_prompts
 from make_checkpoint import FORMATS, random_tensors, write_checkpoint
 from oracle import Oracle, read_tensors
 from serving import PATIENCE_SECONDS, serve
-from tiny_models import CONFIGS, VOCAB, write_tiny
+from tiny_models import CONFIGS, DENSE_CONFIGS, VOCAB, write_tiny
 from tokenizers import Tokenizer
 
 SMALL_SERVER = ["--device", "cpu", "--max-model-len", 512, "--kv-cache-tokens", 2048, "--max-num-seqs", 4]
@@ -38,7 +38,7 @@ QUICK = [
 ]
 EVERY_PAIR = [
     pytest.param(name, stored, marks=[] if (name, stored) in QUICK else [pytest.mark.full])
-    for name in CONFIGS
+    for name in DENSE_CONFIGS
     for stored in FORMATS
 ]
 

@@ -1,7 +1,9 @@
 """Small configs of each family, with the real head sizes and awkward widths."""
 
 import torch
-from make_checkpoint import FORMATS, quantise, random_tensors, write_checkpoint
+from make_checkpoint import EXPERT_FORMATS, in_format, random_tensors, write_checkpoint
+from published_tensors import stack_experts, unstack_experts
+from stored_formats import quantise
 
 VOCAB = 1000
 
@@ -69,7 +71,7 @@ LLAMA3 = {
     "original_max_position_embeddings": 128,
 }
 
-CONFIGS = {
+DENSE_CONFIGS = {
     "qwen3_5": HYBRID,
     "qwen3_5-untied": HYBRID | {"tie_word_embeddings": False},
     "qwen3_5-text": HYBRID_TEXT | {"tie_word_embeddings": False},
@@ -80,12 +82,141 @@ CONFIGS = {
     "llama-yarn": LLAMA | {"rope_scaling": YARN, "tie_word_embeddings": True},
 }
 
+QWEN_MOE_TEXT = {key: value for key, value in HYBRID_TEXT.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 3,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 160,
+    "shared_expert_intermediate_size": 96,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+}
+
+LATENT = COMMON | {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "topk_group": 1,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+
+KDA = {"num_heads": 3, "head_dim": 128, "short_conv_kernel_size": 4}
+
+KIMI_LINEAR = {key: value for key, value in LATENT.items() if key != "max_position_embeddings"} | {
+    "model_type": "kimi_linear",
+    "model_max_length": 1024,
+    "num_hidden_layers": 4,
+    "linear_attn_config": KDA | {"kda_layers": [1, 3], "full_attn_layers": [2, 4]},
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "mla_use_nope": True,
+    "num_experts": 7,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 1,
+    "num_expert_group": 1,
+    "use_grouped_topk": True,
+    "moe_intermediate_size": 160,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+    "routed_scaling_factor": 2.446,
+    "num_nextn_predict_layers": 0,
+}
+
+# The bounds of SiTU are low enough for random weights to reach.
+KIMI_K3_TEXT = {key: value for key, value in KIMI_LINEAR.items() if key != "model_max_length"} | {
+    "max_position_embeddings": 1024,
+    "num_hidden_layers": 5,
+    "linear_attn_config": KDA
+    | {
+        "kda_layers": [1, 2, 4],
+        "full_attn_layers": [3, 5],
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+    },
+    "attn_res_block_size": 2,
+    "hidden_act": "situ",
+    "activation_situ_beta": 1.5,
+    "activation_situ_linear_beta": 2.5,
+    "q_lora_rank": 160,
+    "mla_use_output_gate": True,
+    "routed_expert_hidden_size": 160,
+    "latent_moe_use_norm": True,
+    "moe_intermediate_size": 96,
+    "num_shared_experts": 2,
+    "routed_scaling_factor": 1.0,
+    "topk_method": "noaux_tc",
+}
+
+GLM = LATENT | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "shared", "full", "shared"],
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "q_lora_rank": 160,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "rope_interleave": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 24,
+    "indexer_rope_interleave": True,
+    "index_share_for_mtp_iteration": True,
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "moe_intermediate_size": 160,
+    "norm_topk_prob": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+
+EXPERT_CONFIGS = {
+    "qwen3_5_moe": HYBRID
+    | {"model_type": "qwen3_5_moe", "text_config": QWEN_MOE_TEXT, "tie_word_embeddings": False},
+    "qwen3_5_moe-text": QWEN_MOE_TEXT,
+    "kimi_linear": KIMI_LINEAR,
+    "kimi_k3": {
+        "model_type": "kimi_k3",
+        "text_config": KIMI_K3_TEXT,
+        "eos_token_id": VOCAB - 1,
+        "tie_word_embeddings": False,
+    },
+    "glm_moe_dsa": GLM,
+}
+
+CONFIGS = DENSE_CONFIGS | EXPERT_CONFIGS
+
+
+def swap_expert_layouts(tensors):
+    head = {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    body = {name: tensor for name, tensor in tensors.items() if name not in head}
+    return unstack_experts(body) | stack_experts(head)
+
 
 def write_tiny(folder, name, stored="bf16"):
-    """Writes a checkpoint, and returns its config and tensors."""
+    """Writes a checkpoint, and returns its config and tensors. Only experts can be "mxfp4"."""
     config = CONFIGS[name]
-    tensors = random_tensors(config, FORMATS[stored])
-    if stored == "fp8":
-        tensors = quantise(tensors, torch.bfloat16 if name.startswith("qwen3_5") else torch.float32)
+    tensors = random_tensors(config, EXPERT_FORMATS[stored])
+    if name == "qwen3_5_moe-text":
+        tensors = swap_expert_layouts(tensors)
+    if stored == "fp8" and not name.startswith("qwen3_5"):
+        tensors = quantise(tensors, torch.float32)
+    else:
+        tensors = in_format(tensors, config, stored)
     write_checkpoint(folder, config, tensors)
     return config, tensors
