@@ -10,17 +10,16 @@
  * are dropped. */
 #include "base/memory.h"
 #include "ops/cpu/cpu.h"
-#include "ops/cpu/simd.h"
+#include "ops/cpu/rotation.h"
+#include "ops/cpu/strip_product.h"
 
 #include <assert.h>
 #include <math.h>
 #include <string.h>
 
 enum {
-    STRIP = 2 * LANES,
-    TILE_QUERIES = 6,  /* 12 sums, a row of the strip, a factor and a shuffle's pattern fill the registers */
     TASK_QUERIES = 48, /* these share each page while it is in the cache */
-    MAX_HEAD_DIM = 512,
+    MAX_HEAD_DIM = MAX_ROTARY_DIM,
     STORE_ROWS = 16,
 };
 
@@ -68,10 +67,6 @@ static char *cached_head(const attention_job *job, const step_seq *seq, int32_t 
     return b->pool + b->words[seq->pages_at + page] * b->page_bytes + job->layer->page_offset +
            2 * half_head_bytes(job->layer) * kv_head;
 }
-
-typedef struct {
-    float cos[MAX_HEAD_DIM / 2], sin[MAX_HEAD_DIM / 2];
-} rotation;
 
 static void norm_and_rotate(float *out, const float *in, const attention_layer *layer, const rms_norm *norm,
                             const rotation *turn, float scale) {
@@ -134,11 +129,7 @@ static void prepare_row(const attention_job *job, int32_t row) {
     }
     int32_t position = seq->position + row - seq->first_row;
     rotation turn;
-    for (int i = 0; i < layer->rotary_dim / 2; i++) {
-        sincosf((float)position * layer->inv_freq[i], &turn.sin[i], &turn.cos[i]);
-        turn.sin[i] *= layer->rotary_scale;
-        turn.cos[i] *= layer->rotary_scale;
-    }
+    find_rotation(&turn, position, layer->inv_freq, layer->rotary_dim, layer->rotary_scale);
     const float *in = row_of(job->qkv, row), *keys = in + layer->n_heads * query_stride;
     float scale = cache_scale(layer, layer->k_scale) / sqrtf((float)dim);
     for (int64_t h = 0; h < layer->n_heads; h++)
@@ -157,62 +148,6 @@ static void prepare_rows(const void *context, int task, int thread) {
     const attention_job *job = context;
     for (int32_t row = task * STORE_ROWS; row < min_int((task + 1) * STORE_ROWS, job->b->n_rows); row++)
         prepare_row(job, row);
-}
-
-/* out[q][0..STRIP) = out[q] * kept[q] + the sum over i of factors[q][i] * strip[i] */
-typedef struct {
-    float *out;
-    const float *kept; /* NULL: start from 0 */
-    const float *factors;
-    const char *strip;
-    int64_t out_stride, factor_stride, strip_stride;
-    int32_t depth;
-    uintptr_t ahead; /* from here to the same place in the next page */
-} strip_product;
-
-SPECIALISED void multiply_tile(const strip_product *p, int64_t first, dtype type, int n_queries) {
-    vec sums[TILE_QUERIES][2] = {0};
-    float *out = p->out + first * p->out_stride;
-    const float *factors = p->factors + first * p->factor_stride;
-    if (p->kept) {
-        UNROLLED for (int q = 0; q < n_queries; q++) {
-            sums[q][0] = load(out + q * p->out_stride) * splat(p->kept[first + q]);
-            sums[q][1] = load(out + q * p->out_stride + LANES) * splat(p->kept[first + q]);
-        }
-    }
-    const char *strip = p->strip;
-    for (int64_t i = 0; i < p->depth; i++, strip += p->strip_stride * stored_bytes(type)) {
-        prefetch((uintptr_t)strip + p->ahead);
-        vec low = load_stored(strip, 0, type), high = load_stored(strip, LANES, type);
-        UNROLLED for (int q = 0; q < n_queries; q++) {
-            vec factor = splat(factors[q * p->factor_stride + i]);
-            sums[q][0] = accumulate(factor, low, sums[q][0]);
-            sums[q][1] = accumulate(factor, high, sums[q][1]);
-        }
-    }
-    UNROLLED for (int q = 0; q < n_queries; q++) {
-        store(out + q * p->out_stride, sums[q][0]);
-        store(out + q * p->out_stride + LANES, sums[q][1]);
-    }
-}
-
-SPECIALISED void multiply_tiles(const strip_product *p, int n_queries, dtype type) {
-    int q = 0;
-    for (; q + TILE_QUERIES <= n_queries; q += TILE_QUERIES)
-        multiply_tile(p, q, type, TILE_QUERIES);
-    UNROLLED for (int rest = 1; rest < TILE_QUERIES; rest++) {
-        if (n_queries - q == rest)
-            multiply_tile(p, q, type, rest);
-    }
-}
-
-static void multiply_strip(const strip_product *p, int n_queries, dtype type) {
-    if (type == DT_BF16)
-        multiply_tiles(p, n_queries, DT_BF16);
-    else if (type == DT_F32)
-        multiply_tiles(p, n_queries, DT_F32);
-    else
-        multiply_tiles(p, n_queries, DT_FP8);
 }
 
 /* The running softmax of a task's queries, which are ordered by token and then by head. */
@@ -248,6 +183,7 @@ static void attend_page(running_softmax *s, const attention_layer *layer, const 
     int64_t dim = layer->head_dim, bytes = stored_bytes(layer->kv_type);
     strip_product p = {.factors = s->queries + first * s->stride,
                        .factor_stride = s->stride,
+                       .factor_step = 1,
                        .out_stride = PAGE_TOKENS,
                        .strip_stride = STRIP,
                        .depth = layer->head_dim,
@@ -262,6 +198,7 @@ static void attend_page(running_softmax *s, const attention_layer *layer, const 
     p = (strip_product){.kept = s->kept + first,
                         .factors = s->scores[first],
                         .factor_stride = PAGE_TOKENS,
+                        .factor_step = 1,
                         .out_stride = s->stride,
                         .depth = n_tokens,
                         .ahead = ahead};

@@ -112,10 +112,21 @@ bool cpu_prepare_attention(device *d, const attention_layer *layer, kaon_error *
 void cpu_attention(device *d, activation *out, unsigned feeds, activation *qkv, const attention_layer *layer,
                    const batch *b);
 
+/* latent_cache.c */
+void cpu_write_latents(device *d, activation *latents, const latent_layer *layer, const batch *b);
+
+/* latent_attention.c */
+bool cpu_prepare_latent(device *d, const latent_layer *layer, kaon_error *err);
+void cpu_latent_attention(device *d, activation *out, unsigned feeds, activation *queries,
+                          const column_run *gate, const selection *chosen, const latent_layer *layer,
+                          const batch *b);
+
 /* delta_net.c */
 bool cpu_prepare_delta(device *d, const delta_layer *layer, kaon_error *err);
 void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
                    const delta_layer *layer, const batch *b);
+void cpu_channel_delta(device *d, activation *out, unsigned feeds, const channel_delta_inputs *in,
+                       const delta_layer *layer, const batch *b);
 void cpu_delta_fold(device *d, char *slot, const delta_layer *layer, int32_t n_records);
 
 /* indexer.c */

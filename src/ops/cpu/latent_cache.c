@@ -1,0 +1,89 @@
+/* The paged latent cache. A page holds its tokens' keys one after another, so a chosen key is one short read.
+ */
+#include "ops/cpu/latent.h"
+#include "ops/cpu/rotation.h"
+#include "ops/cpu/simd.h"
+
+#include <string.h>
+
+enum { TASK_ROWS = 16 };
+
+static char *cached_key(const latent_layer *layer, const batch *b, int32_t page, int64_t token) {
+    return b->pool + page * b->page_bytes + layer->page_offset +
+           token * key_width(layer) * stored_bytes(layer->kv_type);
+}
+
+typedef struct {
+    activation *latents;
+    const latent_layer *layer;
+    const batch *b;
+} write_job;
+
+static void write_row(const write_job *job, int32_t row) {
+    const latent_layer *layer = job->layer;
+    const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
+    if (seq->seat < 0)
+        return;
+    int32_t position = seq->position + row - seq->first_row;
+    const float *in = row_of(job->latents, row);
+    float key[MAX_LATENT_RANK + MAX_ROTARY_DIM];
+    normalise(key, in, &layer->latent_norm, layer->rank);
+    memcpy(key + layer->rank, in + layer->rank, (size_t)layer->rotary_dim * sizeof *key);
+    if (layer->inv_freq) {
+        rotation turn;
+        find_rotation(&turn, position, layer->inv_freq, layer->rotary_dim, layer->rotary_scale);
+        rotate_pairs(key + layer->rank, &turn, layer->rotary_dim);
+    }
+    int32_t page = job->b->words[seq->pages_at + position / PAGE_TOKENS];
+    dtype_from_float(cached_key(layer, job->b, page, position % PAGE_TOKENS), key, layer->kv_type,
+                     key_width(layer));
+}
+
+static void write_some_rows(const void *context, int task, int thread) {
+    (void)thread;
+    const write_job *job = context;
+    for (int32_t row = task * TASK_ROWS; row < min_int((task + 1) * TASK_ROWS, job->b->n_rows); row++)
+        write_row(job, row);
+}
+
+void cpu_write_latents(device *d, activation *latents, const latent_layer *layer, const batch *b) {
+    parallel_for(d, ceil_div(b->n_rows, TASK_ROWS), write_some_rows, &(write_job){latents, layer, b});
+    cpu_op_done(d, "write_latents");
+}
+
+/* load_stored takes E4M3's NaN for the number after its largest. */
+static vec whole_fp8(vec loaded) {
+    vec v = loaded * splat(FP8_SHORTFALL);
+    return _mm256_or_ps(v, _mm256_cmp_ps(_mm256_andnot_ps(splat(-0.0f), v), splat(448), _CMP_GT_OQ));
+}
+
+SPECIALISED void widen_key(float *out, const char *key, const char *later, int32_t width, dtype type) {
+    int64_t i = 0;
+    for (; i + LANES <= width; i += LANES) {
+        prefetch((uintptr_t)(later + i * stored_bytes(type)));
+        vec v = load_stored(key, i, type);
+        store(out + i, type == DT_FP8 ? whole_fp8(v) : v);
+    }
+    if (i < width)
+        dtype_to_float(out + i, key + i * stored_bytes(type), type, width - i);
+}
+
+static const char *listed_key(const key_list *keys, int32_t index) {
+    int32_t page = keys->chosen ? keys->chosen[index] / PAGE_TOKENS : keys->pages[index / PAGE_TOKENS];
+    return cached_key(keys->layer, keys->b, page, (keys->chosen ? keys->chosen[index] : index) % PAGE_TOKENS);
+}
+
+void widen_keys(float *out, int64_t stride, const key_list *keys, int32_t first, int32_t end) {
+    enum { LEAD_KEYS = 4 };
+    int32_t width = key_width(keys->layer);
+    for (int32_t i = first; i < end; i++, out += stride) {
+        const char *key = listed_key(keys, i),
+                   *later = listed_key(keys, min_int(i + LEAD_KEYS, keys->count - 1));
+        if (keys->layer->kv_type == DT_BF16)
+            widen_key(out, key, later, width, DT_BF16);
+        else if (keys->layer->kv_type == DT_FP8)
+            widen_key(out, key, later, width, DT_FP8);
+        else
+            widen_key(out, key, later, width, DT_F32);
+    }
+}
