@@ -16,7 +16,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 
 # Contraction is off so that a sum rounds the same way wherever the compiler inlines it.
-string(APPEND CMAKE_C_FLAGS " -march=x86-64-v3 -ffp-contract=off -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes")
+string(APPEND CMAKE_C_FLAGS " -march=x86-64-v3 -ffp-contract=off -fopenmp-simd -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes")
 if(KAON_WERROR)
   string(APPEND CMAKE_C_FLAGS " -Werror")
 endif()

@@ -183,6 +183,7 @@ static bool bind_all(deployment *p, device *d, kaon_error *err) {
     if (b.failed || !p->drafter)
         return !b.failed;
     b.counts = (weight_counts){0};
+    b.in_drafter = true;
     if (p->draft_config) {
         b.checkpoint = p->draft_checkpoint;
         b.quantisation = model_quantisation(p->draft_config);

@@ -9,8 +9,9 @@ typedef enum {
     WEIGHT_TABLE,     /* only looked up */
     WEIGHT_HEAD,      /* multiplies the rows that get logits */
     WEIGHT_WIDE,      /* multiplies every row, and quantised checkpoints leave it alone */
-    WEIGHT_QUANTISED, /* multiplies every row, and is FP8 if the config says so */
+    WEIGHT_QUANTISED, /* multiplies every row, and is quantised if the config or an option says so */
     WEIGHT_ABSORBED,  /* the same, but inside attention, where it takes no quantised input */
+    WEIGHT_ROUTED,    /* bind_experts' own */
 } weight_role;
 
 typedef struct {
@@ -21,6 +22,7 @@ typedef struct {
     int64_t expert_bytes, expert_fp8_values, expert_wide_values;
     double chosen_share;
     int32_t n_cache_scales;
+    int64_t n_cpu_only; /* matrices in a format that CUDA lacks */
 } weight_counts;
 
 typedef struct {
@@ -29,7 +31,8 @@ typedef struct {
     device_options sizes;
     checkpoint *checkpoint;     /* NULL for dummies */
     const json_t *quantisation; /* the config's, or NULL */
-    char scope[128];            /* what names are relative to */
+    bool in_drafter;
+    char scope[128]; /* what names are relative to */
     weight_counts counts;
     bool failed;
     kaon_error *err;

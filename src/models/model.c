@@ -1,4 +1,5 @@
 #include "models/families.h"
+#include "models/quantisation_config.h"
 
 #include <string.h>
 
@@ -17,26 +18,11 @@ const json_t *model_quantisation(const json_t *config) {
     return top ? top : json_member(json_member(config, "text_config"), "quantization_config");
 }
 
-static bool check_quantisation(const json_t *quantisation, kaon_error *err) {
-    const char *method = "", *format = "e4m3";
-    if (!json_get_string(quantisation, "quant_method", &method, err) ||
-        !json_get_string(quantisation, "fmt", &format, err))
-        return false;
-    if (strcmp(method, "fp8") != 0 || strcmp(format, "e4m3") != 0)
-        return refuse(err, "quant_method is '%s' with fmt '%s', and only 'fp8' with 'e4m3' is supported",
-                      method, format);
-    const json_t *block = json_member(quantisation, "weight_block_size");
-    if (json_array_size(block) != 2 || json_integer_value(json_array_get(block, 0)) != FP8_BLOCK ||
-        json_integer_value(json_array_get(block, 1)) != FP8_BLOCK)
-        return refuse(err, "FP8 weights need a weight_block_size of [%d, %d]", FP8_BLOCK, FP8_BLOCK);
-    return true;
-}
-
 static model *create_family(const json_t *config, kaon_error *err) {
     const char *type = "";
     const json_t *quantisation = model_quantisation(config), *text = json_member(config, "text_config");
     if (!json_get_string(config, "model_type", &type, err) ||
-        (quantisation && !check_quantisation(quantisation, err)))
+        (quantisation && !quantisation_check(quantisation, err)))
         return NULL;
     for (int i = 0; i < COUNT_OF(families); i++) {
         if (strcmp(type, families[i].model_type) != 0)

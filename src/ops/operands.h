@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "ops/plan.h"
 #include "weights/checkpoint.h"
+#include "weights/quantise.h"
 
 /* The forms in which matrices read their input. An op is told which ones its result must come in. */
 typedef enum {
@@ -34,8 +35,29 @@ typedef struct {
     dtype type;
     int32_t rows;
     const stored_tensor *weight; /* NULL: seeded random values, of variance 1 / cols */
-    const stored_tensor *scale; /* stored FP8: [rows / FP8_BLOCK][cols / FP8_BLOCK], rounded up; multiplies */
+    /* It multiplies. FP8: [rows / FP8_BLOCK][cols / FP8_BLOCK], rounded up. MXFP4: [rows][cols / MX_GROUP] */
+    const stored_tensor *scale;
+    /* The back end converts to this format, unless it is UNSCALED. The FP8 ones quantise their input too, so
+     * all parts of a matrix, and all experts of a set, must agree on them. */
+    scaled_format online;
+    bool reads_plain; /* whatever its format */
 } matrix_part;
+
+static inline scaled_format stored_format(const matrix_part *part) {
+    return part->type == DT_FP8 ? SCALED_FP8_BLOCKS : part->type == DT_MXFP4 ? SCALED_MXFP4 : UNSCALED;
+}
+
+static inline scaled_format loaded_format(const matrix_part *part) {
+    return part->online != UNSCALED ? part->online : stored_format(part);
+}
+
+/* With its scales. */
+static inline int64_t loaded_bytes(const matrix_part *part, int32_t cols) {
+    scaled_format format = loaded_format(part);
+    if (format == UNSCALED)
+        return (int64_t)part->rows * cols * dtype_bytes(part->type);
+    return scaled_value_bytes(format, part->rows, cols) + scaled_scale_bytes(format, part->rows, cols);
+}
 
 typedef enum {
     ROWS_PLAIN,   /* the residual stream and its like */

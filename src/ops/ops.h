@@ -45,7 +45,8 @@ typedef struct {
 typedef struct {
     int32_t threads; /* CPU; 0 for all that the process may use */
     int32_t max_rows, max_seqs, max_outputs;
-    int32_t max_context; /* no row stands at this position or later */
+    int32_t max_context;   /* no row stands at this position or later */
+    bool quantises_inputs; /* CPU: ROWS_INPUT come in the FP8 forms too, for matrices quantised online */
 } device_options;
 
 typedef struct {

@@ -55,8 +55,11 @@ static const struct {
     float (*widen)(uint32_t bits);
     uint32_t (*narrow)(float value);
 } formats[] = {
-    [DT_F32] = {"F32", 4, from_bits, to_bits},        [DT_F16] = {"F16", 2, widen_f16, narrow_f16},
-    [DT_BF16] = {"BF16", 2, widen_bf16, narrow_bf16}, [DT_FP8] = {"F8_E4M3", 1, widen_fp8, narrow_fp8},
+    [DT_F32] = {"F32", 4, from_bits, to_bits},
+    [DT_F16] = {"F16", 2, widen_f16, narrow_f16},
+    [DT_BF16] = {"BF16", 2, widen_bf16, narrow_bf16},
+    [DT_FP8] = {"F8_E4M3", 1, widen_fp8, narrow_fp8},
+    [DT_MXFP4] = {"MXFP4", 0, NULL, NULL},
     [DT_OTHER] = {"another type", 0, NULL, NULL},
 };
 

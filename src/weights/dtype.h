@@ -3,7 +3,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum { DT_F32, DT_F16, DT_BF16, DT_FP8, DT_OTHER } dtype; /* FP8 is E4M3 without infinities */
+/* FP8 is E4M3 without infinities. MXFP4 describes a matrix, never a tensor: it has no size and no conversion.
+ */
+typedef enum { DT_F32, DT_F16, DT_BF16, DT_FP8, DT_MXFP4, DT_OTHER } dtype;
 
 enum { FP8_BLOCK = 128 }; /* an FP8 matrix has one scale for each square of this side */
 

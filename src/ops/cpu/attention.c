@@ -283,7 +283,6 @@ static int cut_spans(token_span *spans, const batch *b, int32_t span_tokens) {
 
 void cpu_attention(device *d, activation *out, unsigned feeds, activation *qkv, const attention_layer *layer,
                    const batch *b) {
-    (void)feeds;
     assert(b->n_rows <= max_batch_rows(d));
     attention_job job = {.cpu = as_cpu(d), .out = out, .qkv = qkv, .layer = layer, .b = b};
     job.spans = (token_span *)job.cpu->shared.data;
@@ -297,5 +296,6 @@ void cpu_attention(device *d, activation *out, unsigned feeds, activation *qkv, 
     job.task_heads = min_int(ceil_div(job.group, n_parts), TASK_QUERIES);
     job.tasks_per_group = ceil_div(job.group, job.task_heads);
     parallel_for(d, n_spans * layer->n_kv_heads * job.tasks_per_group, attend_span, &job);
+    cpu_feed_rows(d, out, feeds, b->n_rows);
     cpu_op_done(d, "attention");
 }

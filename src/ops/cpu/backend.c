@@ -94,27 +94,36 @@ static bool copy_beside(device *d, int lane, void *mark, const byte_copy *copies
     return true;
 }
 
-static activation *new_activation(device *d, rows_kind kind, int32_t max_rows, int32_t width) {
+static activation *new_rows(device *d, rows_kind kind, int32_t max_rows, int32_t width) {
     /* An odd number of cache lines, so that a column's values do not crowd into a few cache sets. */
     int64_t stride = round_up_i64(width, COLUMN_STEP) + CACHE_LINE / (int64_t)sizeof(float);
     cpu_rows *rows = cpu_alloc_zeroed(d, sizeof *rows);
     float *values = cpu_alloc_zeroed(d, max_rows * stride * (int64_t)sizeof *values);
     if (!rows || !values || (kind == ROWS_LOGITS && !cpu_reserve_scratch(d, 0, sampler_thread_bytes(width))))
         return NULL;
-    *rows = (cpu_rows){{kind, max_rows, width}, stride, values};
+    *rows = (cpu_rows){.base = {kind, max_rows, width}, .stride = stride, .values = values};
     return &rows->base;
+}
+
+static activation *new_activation(device *d, rows_kind kind, int32_t max_rows, int32_t width) {
+    cpu_rows *rows = (cpu_rows *)new_rows(d, kind, max_rows, width);
+    if (rows && kind == ROWS_INPUT && d->options.quantises_inputs &&
+        (!(rows->by_block = new_rows(d, kind, max_rows, width)) ||
+         !(rows->by_row = new_rows(d, kind, max_rows, width))))
+        return NULL;
+    return (activation *)rows;
 }
 
 static void write_rows(device *d, activation *rows, const float *values, int32_t n_rows) {
     for (int64_t row = 0; row < n_rows; row++)
         copy(d, row_of(rows, (int32_t)row), values + row * rows->width,
              rows->width * (int64_t)sizeof *values);
+    cpu_feed_rows(d, rows, FEED_FP8 | FEED_FP8_ROW, n_rows);
 }
 
 static void read_rows(device *d, float *values, activation *rows, feed form, int32_t n_rows) {
-    (void)form;
     for (int64_t row = 0; row < n_rows; row++)
-        copy(d, values + row * rows->width, row_of(rows, (int32_t)row),
+        copy(d, values + row * rows->width, row_of(cpu_form(rows, form), (int32_t)row),
              rows->width * (int64_t)sizeof *values);
 }
 

@@ -36,6 +36,7 @@ typedef struct {
     activation base;
     int64_t stride;
     float *values;
+    activation *by_block, *by_row; /* FEED_FP8 and FEED_FP8_ROW; NULL unless the device quantises inputs */
 } cpu_rows;
 
 typedef struct {
@@ -88,6 +89,14 @@ void team_stop(team *t);
 typedef void task_function(const void *job, int task, int thread);
 /* Runs tasks 0 to n_tasks - 1, starting them in order. A single task stays on the calling thread. */
 void parallel_for(const device *d, int n_tasks, task_function *run, const void *job);
+
+/* feeds.c */
+/* Make the forms that `feeds` asks for from the plain values, which must be whole. The first is for a task
+ * that has just finished the row; the second must not be called from a task. */
+void cpu_feed_row(activation *out, unsigned feeds, int32_t row);
+void cpu_feed_rows(device *d, activation *out, unsigned feeds, int32_t n_rows);
+/* The rows that a product with that input reads. */
+activation *cpu_form(activation *rows, feed form);
 
 /* matrix.c */
 matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);

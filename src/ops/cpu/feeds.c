@@ -1,0 +1,47 @@
+/* The quantised forms of an input: FP32 rows whose values were rounded through E4M3 and their scale. */
+#include "ops/cpu/cpu.h"
+
+enum { VALUES_PER_TASK = 1 << 14 };
+
+activation *cpu_form(activation *rows, feed form) {
+    const cpu_rows *own = (const cpu_rows *)rows;
+    activation *quantised = form == FEED_FP8 ? own->by_block : form == FEED_FP8_ROW ? own->by_row : NULL;
+    return quantised ? quantised : rows;
+}
+
+static void round_row(activation *to, const activation *from, int32_t row, int32_t columns_per_scale) {
+    for (int32_t column = 0; column < from->width; column += columns_per_scale) {
+        const float *values = row_of(from, row) + column;
+        int32_t count = min_int(columns_per_scale, from->width - column);
+        fp8_round_through(row_of(to, row) + column, values, fp8_scale_of(values, count), count);
+    }
+}
+
+void cpu_feed_row(activation *out, unsigned feeds, int32_t row) {
+    const cpu_rows *own = (const cpu_rows *)out;
+    if (feeds & FEED_FP8 && own->by_block)
+        round_row(own->by_block, out, row, FP8_BLOCK);
+    if (feeds & FEED_FP8_ROW && own->by_row)
+        round_row(own->by_row, out, row, out->width);
+}
+
+typedef struct {
+    activation *out;
+    unsigned feeds;
+    int32_t n_rows, rows_per_task;
+} feed_job;
+
+static void feed_some_rows(const void *context, int task, int thread) {
+    (void)thread;
+    const feed_job *job = context;
+    int32_t first = task * job->rows_per_task;
+    for (int32_t row = first; row < min_int(first + job->rows_per_task, job->n_rows); row++)
+        cpu_feed_row(job->out, job->feeds, row);
+}
+
+void cpu_feed_rows(device *d, activation *out, unsigned feeds, int32_t n_rows) {
+    if (!(feeds & (FEED_FP8 | FEED_FP8_ROW)) || !d->options.quantises_inputs || n_rows == 0)
+        return;
+    feed_job job = {out, feeds, n_rows, ceil_div(VALUES_PER_TASK, out->width)};
+    parallel_for(d, ceil_div(n_rows, job.rows_per_task), feed_some_rows, &job);
+}
