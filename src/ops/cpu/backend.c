@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { LAZY_BYTES = 1 << 20, CACHE_LINE = 64 };
+enum { LAZY_BYTES = 1 << 20 };
 
 struct allocation {
     allocation *next;
@@ -95,8 +95,7 @@ static bool copy_beside(device *d, int lane, void *mark, const byte_copy *copies
 }
 
 static activation *new_rows(device *d, rows_kind kind, int32_t max_rows, int32_t width) {
-    /* An odd number of cache lines, so that a column's values do not crowd into a few cache sets. */
-    int64_t stride = round_up_i64(width, COLUMN_STEP) + CACHE_LINE / (int64_t)sizeof(float);
+    int64_t stride = row_stride(width);
     cpu_rows *rows = cpu_alloc_zeroed(d, sizeof *rows);
     float *values = cpu_alloc_zeroed(d, max_rows * stride * (int64_t)sizeof *values);
     if (!rows || !values || (kind == ROWS_LOGITS && !cpu_reserve_scratch(d, 0, sampler_thread_bytes(width))))
@@ -223,6 +222,14 @@ static const device_ops cpu_ops = {
     .sample = cpu_sample,
     .argmax = cpu_argmax,
     .apply_rule = apply_rule,
+    .take_columns = cpu_take_columns,
+    .add_rows = cpu_add_rows,
+    .mix_norm = cpu_mix_norm,
+    .linear_gated = cpu_linear_gated,
+    .load_experts = cpu_load_experts,
+    .prepare_mixture = cpu_prepare_mixture,
+    .route = cpu_route,
+    .run_experts = cpu_run_experts,
 };
 
 device *cpu_device_open(const device_options *options, kaon_error *err) {

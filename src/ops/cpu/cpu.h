@@ -5,7 +5,7 @@
 #pragma once
 #include "ops/ops.h"
 
-enum { MAX_PROFILED_OPS = 32 };
+enum { MAX_PROFILED_OPS = 32, CACHE_LINE = 64 };
 
 /* Work space that an op may use until it returns. */
 typedef struct {
@@ -57,6 +57,11 @@ static inline cpu_device *as_cpu(device *d) {
     return (cpu_device *)d;
 }
 
+/* An odd number of cache lines, so that a column's values do not crowd into a few cache sets. */
+static inline int64_t row_stride(int32_t width) {
+    return round_up_i64(width, COLUMN_STEP) + CACHE_LINE / (int64_t)sizeof(float);
+}
+
 static inline float *row_of(const activation *rows, int32_t row) {
     const cpu_rows *own = (const cpu_rows *)rows;
     return own->values + row * own->stride;
@@ -106,15 +111,36 @@ void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column
 /* rows.c */
 void normalise(float *out, const float *in, const rms_norm *norm, int32_t width);
 float dot_product(const float *a, const float *b, int32_t count);
+void add_scaled(float *sum, const float *values, float scale, int32_t count);
+typedef void row_function(const void *job, int32_t row);
+/* Deals the rows out to the threads. `row_cost` is about how many values one row's work touches. */
+void for_each_row(const device *d, int32_t n_rows, int32_t row_cost, row_function *run, const void *job);
 void cpu_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows);
 void cpu_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,
                   activation *delta, const rms_norm *norm, int32_t n_rows);
 void cpu_gather(device *d, activation *out, activation *in, const int32_t *rows, int32_t n_rows);
+void cpu_take_columns(device *d, activation *out, unsigned feeds, int32_t out_column, const column_run *in,
+                      const rms_norm *norm, int32_t n_rows);
+void cpu_add_rows(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows);
+void cpu_mix_norm(device *d, activation *out, unsigned feeds, activation *residual, activation *delta,
+                  const residual_mix *mix, const rms_norm *norm, int32_t n_rows);
 
 /* linear.c */
 void cpu_linear(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
 void cpu_linear_swiglu(device *d, activation *out, unsigned feeds, activation *scratch, activation *in,
                        const matrix *w, int32_t n_rows);
+void cpu_linear_gated(device *d, activation *out, unsigned feeds, activation *scratch, activation *in,
+                      const matrix *w, const gated_unit *unit, int32_t n_rows);
+
+/* routing.c */
+void cpu_route(device *d, const routes *out, activation *logits, const mixture_layer *layer, const batch *b);
+
+/* experts.c */
+expert_matrices *cpu_load_experts(device *d, const matrix_part *parts, int32_t count, int n_parts,
+                                  int32_t cols, kaon_error *err);
+bool cpu_prepare_mixture(device *d, const mixture_layer *layer, kaon_error *err);
+void cpu_run_experts(device *d, activation *out, activation *in, const routes *chosen,
+                     const mixture_layer *layer, int32_t n_rows);
 
 /* attention.c */
 bool cpu_prepare_attention(device *d, const attention_layer *layer, kaon_error *err);

@@ -2,6 +2,7 @@
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/simd.h"
 
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -24,71 +25,166 @@ void normalise(float *out, const float *in, const rms_norm *norm, int32_t width)
     }
 }
 
-typedef struct row_job row_job;
-struct row_job {
-    void (*run)(const row_job *job, int32_t row);
-    int32_t n_rows, rows_per_task, out_column;
+void add_scaled(float *sum, const float *values, float scale, int32_t count) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        int left = count - i;
+        store_up_to(
+            sum + i, left,
+            multiply_add(load_up_to(values + i, left, 0), splat(scale), load_up_to(sum + i, left, 0)));
+    }
+}
+
+typedef struct {
+    row_function *run;
+    const void *job;
+    int32_t n_rows, rows_per_task;
+} row_loop;
+
+static void run_rows(const void *context, int task, int thread) {
+    (void)thread;
+    const row_loop *loop = context;
+    int32_t first = task * loop->rows_per_task;
+    for (int32_t row = first; row < min_int(first + loop->rows_per_task, loop->n_rows); row++)
+        loop->run(loop->job, row);
+}
+
+void for_each_row(const device *d, int32_t n_rows, int32_t row_cost, row_function *run, const void *job) {
+    row_loop loop = {run, job, n_rows, ceil_div(VALUES_PER_TASK, max_int(row_cost, 1))};
+    parallel_for(d, ceil_div(n_rows, loop.rows_per_task), run_rows, &loop);
+}
+
+typedef struct {
     activation *out, *in, *delta;
+    unsigned feeds;
+    int32_t out_column;
     const matrix *table;
     const int32_t *indices;
     const rms_norm *norm;
-};
+    const column_run *run;
+    const residual_mix *mix;
+} row_job;
 
-static void run_rows(const void *job, int task, int thread) {
-    (void)thread;
+static void embed_row(const void *job, int32_t row) {
     const row_job *j = job;
-    for (int32_t row = task * j->rows_per_task; row < min_int((task + 1) * j->rows_per_task, j->n_rows);
-         row++)
-        j->run(j, row);
-}
-
-static void for_each_row(device *d, const char *name, row_job job) {
-    job.rows_per_task = ceil_div(VALUES_PER_TASK, job.out->width);
-    parallel_for(d, ceil_div(job.n_rows, job.rows_per_task), run_rows, &job);
-    cpu_op_done(d, name);
-}
-
-static void embed_row(const row_job *j, int32_t row) {
     const cpu_part *part = part_holding(j->table, j->indices[row]);
     widen_weights(row_of(j->out, row), part, j->indices[row] - part->first_row, 0, j->table->cols);
 }
 
 void cpu_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows) {
-    for_each_row(
-        d, "embed",
-        (row_job){.run = embed_row, .n_rows = n_rows, .out = out, .table = table, .indices = tokens});
+    for_each_row(d, n_rows, out->width, embed_row, &(row_job){.out = out, .table = table, .indices = tokens});
+    cpu_op_done(d, "embed");
 }
 
-static void add_norm_row(const row_job *j, int32_t row) {
-    float *residual = row_of(j->in, row);
-    int32_t width = j->in->width;
-    if (j->delta) {
-        /* Whole vectors may be added: both rows end in zeros. */
-        const float *delta = row_of(j->delta, row);
-        for (int32_t i = 0; i < width; i += LANES)
-            store(residual + i, load(residual + i) + load(delta + i));
-    }
-    normalise(row_of(j->out, row) + j->out_column, residual, j->norm, width);
-}
-
-void cpu_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,
-                  activation *delta, const rms_norm *norm, int32_t n_rows) {
-    (void)feeds;
-    for_each_row(d, "add_norm",
-                 (row_job){.run = add_norm_row,
-                           .n_rows = n_rows,
-                           .out = out,
-                           .out_column = out_column,
-                           .in = residual,
-                           .delta = delta,
-                           .norm = norm});
-}
-
-static void gather_row(const row_job *j, int32_t row) {
+static void gather_row(const void *job, int32_t row) {
+    const row_job *j = job;
     memcpy(row_of(j->out, row), row_of(j->in, j->indices[row]), (size_t)j->in->width * sizeof(float));
 }
 
 void cpu_gather(device *d, activation *out, activation *in, const int32_t *rows, int32_t n_rows) {
-    for_each_row(d, "gather",
-                 (row_job){.run = gather_row, .n_rows = n_rows, .out = out, .in = in, .indices = rows});
+    for_each_row(d, n_rows, out->width, gather_row, &(row_job){.out = out, .in = in, .indices = rows});
+    cpu_op_done(d, "gather");
+}
+
+/* The values, or their norm if the job has one, go to the job's columns of `out`. */
+static void emit(const row_job *j, int32_t row, const float *values, int32_t width) {
+    float *out = row_of(j->out, row) + j->out_column;
+    if (j->norm)
+        normalise(out, values, j->norm, width);
+    else
+        memmove(out, values, (size_t)width * sizeof *out);
+    cpu_feed_row(j->out, j->feeds, row);
+}
+
+static float *add_delta(const row_job *j, int32_t row) {
+    float *residual = row_of(j->in, row);
+    if (j->delta)
+        add_scaled(residual, row_of(j->delta, row), 1, j->in->width);
+    return residual;
+}
+
+static void add_norm_row(const void *job, int32_t row) {
+    const row_job *j = job;
+    emit(j, row, add_delta(j, row), j->in->width);
+}
+
+void cpu_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,
+                  activation *delta, const rms_norm *norm, int32_t n_rows) {
+    row_job job = {
+        .out = out, .feeds = feeds, .out_column = out_column, .in = residual, .delta = delta, .norm = norm};
+    for_each_row(d, n_rows, out->width, add_norm_row, &job);
+    cpu_op_done(d, "add_norm");
+}
+
+static void take_row(const void *job, int32_t row) {
+    const row_job *j = job;
+    emit(j, row, row_of(j->run->rows, row) + j->run->first, j->run->count);
+}
+
+void cpu_take_columns(device *d, activation *out, unsigned feeds, int32_t out_column, const column_run *in,
+                      const rms_norm *norm, int32_t n_rows) {
+    assert(in->first + in->count <= in->rows->width && out_column + in->count <= out->width);
+    row_job job = {.out = out, .feeds = feeds, .out_column = out_column, .run = in, .norm = norm};
+    for_each_row(d, n_rows, in->count, take_row, &job);
+    cpu_op_done(d, "take_columns");
+}
+
+static void add_row(const void *job, int32_t row) {
+    const row_job *j = job;
+    float share = j->run ? gated_by(splat(1), splat(row_of(j->run->rows, row)[j->run->first]))[0] : 1;
+    add_scaled(row_of(j->out, row), row_of(j->in, row), share, j->out->width);
+}
+
+void cpu_add_rows(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows) {
+    assert(sum->width <= extra->width);
+    for_each_row(d, n_rows, sum->width, add_row, &(row_job){.out = sum, .in = extra, .run = gate});
+    cpu_op_done(d, "add_rows");
+}
+
+static void weigh_candidates(float *weights, const float *const *candidates, int count,
+                             const residual_mix *mix, int32_t width) {
+    float largest = -INFINITY, sum = 0;
+    for (int i = 0; i < count; i++) {
+        const float *v = candidates[i];
+        weights[i] =
+            dot_product(v, mix->query, width) / sqrtf(dot_product(v, v, width) / (float)width + mix->eps);
+        largest = fmaxf(largest, weights[i]);
+    }
+    for (int i = 0; i < count; i++) {
+        weights[i] = exp_lanes(splat(weights[i] - largest))[0];
+        sum += weights[i];
+    }
+    for (int i = 0; i < count; i++)
+        weights[i] /= sum;
+}
+
+static void mix_row(const void *job, int32_t row) {
+    const row_job *j = job;
+    const residual_mix *mix = j->mix;
+    int64_t width = j->in->width;
+    size_t row_bytes = (size_t)width * sizeof(float);
+    float *sum = add_delta(j, row), *mixed = row_of(j->out, row), weights[MAX_BANKED + 1];
+    const float *candidates[MAX_BANKED + 1];
+    for (int i = 0; i < mix->n_banked; i++)
+        candidates[i] = row_of(mix->bank, row) + i * width;
+    candidates[mix->n_banked] = sum;
+    if (mix->n_banked > 0) {
+        weigh_candidates(weights, candidates, mix->n_banked + 1, mix, j->in->width);
+        memset(mixed, 0, row_bytes);
+        for (int i = 0; i <= mix->n_banked; i++)
+            add_scaled(mixed, candidates[i], weights[i], j->in->width);
+    }
+    emit(j, row, mix->n_banked > 0 ? mixed : sum, j->in->width);
+    if (mix->banks) {
+        memcpy(row_of(mix->bank, row) + mix->n_banked * width, sum, row_bytes);
+        memset(sum, 0, row_bytes);
+    }
+}
+
+void cpu_mix_norm(device *d, activation *out, unsigned feeds, activation *residual, activation *delta,
+                  const residual_mix *mix, const rms_norm *norm, int32_t n_rows) {
+    int n_vectors = mix->n_banked + mix->banks;
+    assert(n_vectors <= MAX_BANKED && (n_vectors == 0 || n_vectors * residual->width <= mix->bank->width));
+    row_job job = {.out = out, .feeds = feeds, .in = residual, .delta = delta, .mix = mix, .norm = norm};
+    for_each_row(d, n_rows, (mix->n_banked + 1) * residual->width, mix_row, &job);
+    cpu_op_done(d, "mix_norm");
 }
