@@ -43,9 +43,11 @@ typedef struct {
     dtype type;
     int32_t first_row, rows;
     int64_t row_bytes;
-    const char *data;    /* need not be aligned */
-    const float *scales; /* FP8: [rows / FP8_BLOCK][n_scale_columns] */
+    const char *data;            /* need not be aligned */
+    const float *scales;         /* FP8: [rows / FP8_BLOCK][n_scale_columns], or by row [rows] */
+    const uint8_t *group_scales; /* MXFP4: [rows][n_scale_columns] */
     int32_t n_scale_columns;
+    bool scaled_by_row;
 } cpu_part;
 
 typedef struct {
@@ -72,6 +74,12 @@ static inline const cpu_part *part_holding(const matrix *w, int32_t row) {
     while (row >= part->first_row + part->rows)
         part++;
     return part;
+}
+
+/* The scale of an FP8 weight. */
+static inline const float *scale_at(const cpu_part *part, int64_t row, int32_t column) {
+    return part->scales +
+           (part->scaled_by_row ? row : row / FP8_BLOCK * part->n_scale_columns + column / FP8_BLOCK);
 }
 
 static inline void *scratch_of_thread(const cpu_device *cpu, int thread) {
@@ -102,6 +110,10 @@ void cpu_feed_row(activation *out, unsigned feeds, int32_t row);
 void cpu_feed_rows(device *d, activation *out, unsigned feeds, int32_t n_rows);
 /* The rows that a product with that input reads. */
 activation *cpu_form(activation *rows, feed form);
+
+/* conversion.c */
+void convert_part(device *d, void *values, void *scales, scaled_format format, const cpu_part *from,
+                  int32_t cols);
 
 /* matrix.c */
 matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);

@@ -1,7 +1,8 @@
-/* Matrices stay where the checkpoint's mapping has them, in their stored format. */
+/* Matrices stay where the checkpoint's mapping has them, in their stored format, unless they are to be
+ * quantised. */
 #include "base/memory.h"
 #include "ops/cpu/cpu.h"
-#include "ops/cpu/simd.h"
+#include "ops/cpu/mxfp4.h"
 
 #include <math.h>
 #include <string.h>
@@ -33,9 +34,10 @@ static void fill_runs(const void *job, int task, int thread) {
     }
 }
 
-/* Uniform within `limit` of 0. Copying random runs from a small stock is as quick as writing memory. */
+/* Uniform within `limit` of 0; for MXFP4, `count` bytes of any bits. Copying random runs from a small stock
+ * is as quick as writing memory. */
 static const char *random_values(device *d, dtype type, int64_t count, float limit) {
-    random_fill fill = {.count = count, .value_bytes = dtype_bytes(type)};
+    random_fill fill = {.count = count, .value_bytes = type == DT_MXFP4 ? 1 : dtype_bytes(type)};
     fill.data = cpu_alloc_zeroed(d, count * fill.value_bytes);
     if (!fill.data)
         return NULL;
@@ -46,7 +48,11 @@ static const char *random_values(device *d, dtype type, int64_t count, float lim
         values[i] = limit * (2 * unit_float(mix64(~fill.seed + (uint64_t)i)) - 1);
         values[i + STOCK_VALUES / 2] = -values[i];
     }
-    dtype_from_float(stock, values, type, STOCK_VALUES);
+    if (type == DT_MXFP4)
+        for (int i = 0; i < STOCK_VALUES; i++)
+            stock[i] = (char)(mix64(~fill.seed + (uint64_t)(i / 2)) ^ (i % 2 ? 0x88 : 0));
+    else
+        dtype_from_float(stock, values, type, STOCK_VALUES);
     fill.stock = stock;
     parallel_for(d, (int)ceil_div_i64(count, (int64_t)RUNS_PER_TASK * RUN_VALUES), fill_runs, &fill);
     free(stock);
@@ -68,43 +74,111 @@ static void ask_for_huge_pages(const stored_tensor *t) {
         madvise((void *)(data + first), (size_t)bytes, MADV_COLLAPSE);
 }
 
-static bool load_part(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
-    const float fp8_limit = 448, limit = sqrtf(3.0f / (float)cols);
-    part->type = from->type;
-    part->rows = from->rows;
-    part->row_bytes = (int64_t)cols * dtype_bytes(from->type);
-    part->data = from->weight ? from->weight->data
-                              : random_values(d, from->type, (int64_t)from->rows * cols,
-                                              from->type == DT_FP8 ? fp8_limit : limit);
-    if (from->weight)
-        ask_for_huge_pages(from->weight);
-    if (!part->data || from->type != DT_FP8)
-        return part->data != NULL;
+/* All but its data and scales. */
+static cpu_part part_in_format(const matrix_part *from, scaled_format format, int32_t cols) {
+    if (format == UNSCALED)
+        return (cpu_part){
+            .type = from->type, .rows = from->rows, .row_bytes = (int64_t)cols * dtype_bytes(from->type)};
+    return (cpu_part){.type = format == SCALED_MXFP4 ? DT_MXFP4 : DT_FP8,
+                      .rows = from->rows,
+                      .row_bytes = scaled_value_bytes(format, 1, cols),
+                      .n_scale_columns = ceil_div(cols, format == SCALED_MXFP4 ? MX_GROUP : FP8_BLOCK),
+                      .scaled_by_row = format == SCALED_FP8_ROWS};
+}
 
-    part->n_scale_columns = ceil_div(cols, FP8_BLOCK);
-    int64_t n_scales = (int64_t)ceil_div(from->rows, FP8_BLOCK) * part->n_scale_columns;
-    float *scales = cpu_alloc_zeroed(d, n_scales * (int64_t)sizeof *scales);
+static void *new_scales(device *d, cpu_part *part, scaled_format format, int32_t cols) {
+    void *scales = cpu_alloc_zeroed(d, scaled_scale_bytes(format, part->rows, cols));
+    if (format == SCALED_MXFP4)
+        part->group_scales = scales;
+    else
+        part->scales = scales;
+    return scales;
+}
+
+/* Scales are powers of two, so groups take one of the two around the wanted variance, in the right shares. */
+static void fill_group_scales(uint8_t *scales, int64_t count, int32_t cols) {
+    const float mean_square = 8.5625f; /* of the E2M1 values */
+    float wanted = 1 / (mean_square * (float)cols);
+    uint8_t lower = (uint8_t)(127 + floorf(log2f(wanted) / 2));
+    float upper_share = (wanted / (mx_scale(lower) * mx_scale(lower)) - 1) / 3;
+    for (int64_t i = 0; i < count; i++)
+        scales[i] = lower + (unit_float(mix64((uint64_t)i)) < upper_share);
+}
+
+static bool load_random(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
+    const float limit = sqrtf(3.0f / (float)cols);
+    scaled_format format = loaded_format(from);
+    *part = part_in_format(from, format, cols);
+    int64_t count = part->rows * (format == UNSCALED ? cols : part->row_bytes);
+    part->data = random_values(d, part->type, count, format == UNSCALED ? limit : FP8_LIMIT);
+    if (!part->data || format == UNSCALED)
+        return part->data != NULL;
+    void *scales = new_scales(d, part, format, cols);
     if (!scales)
         return false;
-    if (from->weight)
-        dtype_to_float(scales, from->scale->data, from->scale->type, n_scales);
+    int64_t scale_bytes = scaled_scale_bytes(format, part->rows, cols);
+    if (format == SCALED_MXFP4)
+        fill_group_scales(scales, scale_bytes, cols);
     else
-        for (int64_t i = 0; i < n_scales; i++)
-            scales[i] = limit / fp8_limit;
-    part->scales = scales;
+        for (int64_t i = 0; i < scale_bytes / (int64_t)sizeof(float); i++)
+            ((float *)scales)[i] = limit / FP8_LIMIT;
     return true;
+}
+
+static bool load_stored_part(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
+    *part = part_in_format(from, stored_format(from), cols);
+    part->data = from->weight->data;
+    if (from->type == DT_MXFP4)
+        part->group_scales = from->scale->data;
+    if (from->type != DT_FP8)
+        return true;
+    float *scales = new_scales(d, part, SCALED_FP8_BLOCKS, cols);
+    if (scales)
+        dtype_to_float(scales, from->scale->data, from->scale->type,
+                       (int64_t)ceil_div(from->rows, FP8_BLOCK) * part->n_scale_columns);
+    return scales != NULL;
+}
+
+static bool load_part(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
+    if (!from->weight)
+        return load_random(d, part, from, cols);
+    scaled_format format = loaded_format(from);
+    if (format == stored_format(from)) {
+        ask_for_huge_pages(from->weight);
+        if (format == SCALED_MXFP4)
+            ask_for_huge_pages(from->scale);
+        return load_stored_part(d, part, from, cols);
+    }
+    cpu_part stored;
+    *part = part_in_format(from, format, cols);
+    char *values = cpu_alloc_zeroed(d, part->rows * part->row_bytes);
+    void *scales = new_scales(d, part, format, cols);
+    if (!values || !scales || !load_stored_part(d, &stored, from, cols))
+        return false;
+    convert_part(d, values, scales, format, &stored, cols);
+    part->data = values;
+    return true;
+}
+
+static feed input_of(const device *d, const matrix_part *part) {
+    if (!d->options.quantises_inputs || part->reads_plain)
+        return FEED_PLAIN;
+    return part->online == SCALED_FP8_ROWS     ? FEED_FP8_ROW
+           : part->online == SCALED_FP8_BLOCKS ? FEED_FP8
+                                               : FEED_PLAIN;
 }
 
 matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {
     cpu_matrix *w = cpu_alloc_zeroed(d, (int64_t)(sizeof *w + (size_t)n_parts * sizeof *w->parts));
-    matrix whole = {.cols = cols, .input = FEED_PLAIN};
+    matrix whole = {.cols = cols, .input = input_of(d, parts)};
+    prepare_mxfp4();
     bool loaded = w != NULL;
     for (int i = 0; i < n_parts; i++) {
         loaded = loaded && load_part(d, &w->parts[i], &parts[i], cols);
         if (loaded)
             w->parts[i].first_row = whole.rows;
         whole.rows += parts[i].rows;
-        whole.bytes += (int64_t)parts[i].rows * cols * dtype_bytes(parts[i].type);
+        whole.bytes += loaded_bytes(&parts[i], cols);
     }
     if (!loaded) {
         error_set(err, KAON_FAILED, "", "a matrix of %d x %d needs %.2f GiB of memory, and %.2f GiB is free",
@@ -130,17 +204,20 @@ SPECIALISED void widen_run(float *out, const char *data, int32_t count, dtype ty
 }
 
 void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column, int32_t count) {
-    const char *data = part->data + row * part->row_bytes + (int64_t)column * stored_bytes(part->type);
+    const char *data = part->data + row * part->row_bytes + bytes_of_columns(part->type, column);
     if (part->type == DT_BF16) {
         widen_run(out, data, count, DT_BF16, 1);
     } else if (part->type == DT_F16) {
         widen_run(out, data, count, DT_F16, 1);
     } else if (part->type == DT_F32) {
         memcpy(out, data, (size_t)count * sizeof *out);
+    } else if (part->type == DT_MXFP4) {
+        const uint8_t *scales = part->group_scales + (int64_t)row * part->n_scale_columns + column / MX_GROUP;
+        for (uint32_t i = 0; i < (uint32_t)count; i += LANES)
+            store_up_to(out + i, count - (int32_t)i, load_mxfp4(data, i, scales[i / MX_GROUP]));
     } else {
-        const float *scale =
-            part->scales + (int64_t)(row / FP8_BLOCK) * part->n_scale_columns + column / FP8_BLOCK;
         for (int32_t i = 0; i < count; i += FP8_BLOCK)
-            widen_run(out + i, data + i, min_int(FP8_BLOCK, count - i), DT_FP8, *scale++);
+            widen_run(out + i, data + i, min_int(FP8_BLOCK, count - i), DT_FP8,
+                      *scale_at(part, row, column + i));
     }
 }

@@ -8,7 +8,7 @@
  * tile   a panel times up to three tokens */
 #include "ops/cpu/product.h"
 
-#include "ops/cpu/simd.h"
+#include "ops/cpu/mxfp4.h"
 
 #include <assert.h>
 #include <string.h>
@@ -21,10 +21,12 @@ enum {
 };
 
 static_assert(MAX_CHUNK % FP8_BLOCK == 0 && FP8_BLOCK % COLUMN_STEP == 0, "steps must not straddle scales");
+static_assert((int)COLUMN_STEP == (int)MX_GROUP, "a step has one scale of MXFP4");
 
 typedef struct {
     const char *rows[PANEL_ROWS];
-    const float *scales[PANEL_ROWS];
+    const void *scales[PANEL_ROWS];
+    uint64_t block_mask;      /* FP8: 0 if a row has one scale, else all ones */
     int32_t n_rows, row_step; /* its rows lie this far apart in the matrix */
     int32_t n_columns;        /* a multiple of COLUMN_STEP */
     bool adds;                /* to the outputs of earlier chunks */
@@ -54,6 +56,17 @@ SPECIALISED void store_sums(float *out, const vec sums[PANEL_ROWS], const panel 
 
 typedef float wide_row[MAX_CHUNK + 16];
 
+/* Eight weights of a row, from `column` on, which lies in that step. */
+SPECIALISED vec load_weights(const panel *p, int row, uint64_t step, int64_t column, dtype type) {
+    if (type == DT_MXFP4)
+        return load_mxfp4(p->rows[row] + step / 2, (uint64_t)column - step,
+                          ((const uint8_t *)p->scales[row])[step / MX_GROUP]);
+    vec w = load_stored(p->rows[row], column, type);
+    if (type == DT_FP8)
+        w *= splat(((const float *)p->scales[row])[step / FP8_BLOCK & p->block_mask] * FP8_SHORTFALL);
+    return w;
+}
+
 /* The weights also go to `wide` as FP32, unless that is NULL. */
 SPECIALISED void multiply_tile(panel *shared, const token_block *tokens, int first, dtype type, int n_tokens,
                                wide_row *wide) {
@@ -72,9 +85,7 @@ SPECIALISED void multiply_tile(panel *shared, const token_block *tokens, int fir
                 x[t] = load(in + t * in_stride + column);
             }
             UNROLLED for (int r = 0; r < PANEL_ROWS; r++) {
-                vec w = load_stored(p->rows[r], column, type);
-                if (type == DT_FP8)
-                    w *= splat(p->scales[r][(uint64_t)step / FP8_BLOCK] * FP8_SHORTFALL);
+                vec w = load_weights(p, r, (uint64_t)step, column, type);
                 if (wide)
                     store(wide[r] + column, w);
                 UNROLLED for (int t = 0; t < n_tokens; t++) {
@@ -98,7 +109,7 @@ SPECIALISED void multiply_in_pairs(panel *p, const token_block *tokens, int firs
 
 /* Returns how many tokens it has done. If that is not all, the rest find the weights in `wide`. */
 SPECIALISED int multiply_stored(panel *p, const token_block *tokens, dtype type, wide_row *wide) {
-    if (tokens->count > (type == DT_FP8 ? PAIR : MAX_PAIRED_TOKENS)) {
+    if (tokens->count > (type == DT_FP8 || type == DT_MXFP4 ? PAIR : MAX_PAIRED_TOKENS)) {
         multiply_tile(p, tokens, 0, type, PAIR, wide);
         return PAIR;
     }
@@ -132,12 +143,15 @@ static panel stored_panel(const row_set *set, int32_t column, int32_t n_columns,
                .row_step = set->step,
                .n_columns = round_up(n_columns, COLUMN_STEP),
                .adds = column > 0,
+               .block_mask = part->scaled_by_row ? 0 : UINT64_MAX,
                .ahead_gap = set->step * part->row_bytes};
     for (int r = 0; r < PANEL_ROWS; r++) {
         int64_t row = row_in_set(set, r);
-        p.rows[r] = part->data + row * part->row_bytes + (int64_t)column * stored_bytes(part->type);
-        if (part->scales)
-            p.scales[r] = part->scales + row / FP8_BLOCK * part->n_scale_columns + column / FP8_BLOCK;
+        p.rows[r] = part->data + row * part->row_bytes + bytes_of_columns(part->type, column);
+        if (part->type == DT_FP8)
+            p.scales[r] = scale_at(part, row, column);
+        else if (part->type == DT_MXFP4)
+            p.scales[r] = part->group_scales + row * part->n_scale_columns + column / MX_GROUP;
     }
     /* Where the first tile widens for the others, it reads far ahead of its share of the prefetches. */
     int stream_lead = n_tokens > MAX_PAIRED_TOKENS ? 2 * STREAM_LEAD : STREAM_LEAD;
@@ -157,17 +171,18 @@ static void multiply_panel(const product *job, const row_set *set, int32_t colum
     panel p = stored_panel(set, column, n_columns, tokens.count);
     dtype type = set->part->type;
     int n_tiles = ceil_div(tokens.count + WIDE_TILE - PAIR, WIDE_TILE), n_done = 0;
-    p.ahead_step = ceil_div(COLUMN_STEP * stored_bytes(type), n_tiles);
+    p.ahead_step = ceil_div_i64(bytes_of_columns(type, COLUMN_STEP), n_tiles);
     if (n_columns < p.n_columns) {
         for (int r = 0; r < PANEL_ROWS; r++) {
             widen_weights(wide[r], set->part, row_in_set(set, r), column, n_columns);
             memset(wide[r] + n_columns, 0, (size_t)(p.n_columns - n_columns) * sizeof(float));
         }
     } else {
-        n_done = type == DT_BF16  ? multiply_stored(&p, &tokens, DT_BF16, wide)
-                 : type == DT_F16 ? multiply_stored(&p, &tokens, DT_F16, wide)
-                 : type == DT_FP8 ? multiply_stored(&p, &tokens, DT_FP8, wide)
-                                  : multiply_stored(&p, &tokens, DT_F32, wide);
+        n_done = type == DT_BF16    ? multiply_stored(&p, &tokens, DT_BF16, wide)
+                 : type == DT_F16   ? multiply_stored(&p, &tokens, DT_F16, wide)
+                 : type == DT_FP8   ? multiply_stored(&p, &tokens, DT_FP8, wide)
+                 : type == DT_MXFP4 ? multiply_stored(&p, &tokens, DT_MXFP4, wide)
+                                    : multiply_stored(&p, &tokens, DT_F32, wide);
     }
     if (n_done < tokens.count)
         multiply_wide(&p, &tokens, n_done, wide);

@@ -77,6 +77,10 @@ SPECIALISED int stored_bytes(dtype type) {
     return type == DT_F32 ? 4 : type == DT_FP8 ? 1 : 2;
 }
 
+SPECIALISED int64_t bytes_of_columns(dtype type, int64_t columns) {
+    return type == DT_MXFP4 ? columns / 2 : columns * stored_bytes(type);
+}
+
 /* Values `index` to `index + 7` of an array that need not be aligned. */
 SPECIALISED vec load_stored(const char *data, int64_t index, dtype type) {
     const void *from = data + index * stored_bytes(type);

@@ -10,9 +10,12 @@ enum { ODD_START = 1, STOCK_VALUES = 65521 };
 
 bool device_takes(const device *d, const matrix_shape *shape) {
     int32_t rows = 0;
-    for (int i = 0; i < MAX_TEST_PARTS; i++)
+    bool packed = false;
+    for (int i = 0; i < MAX_TEST_PARTS; i++) {
         rows += shape->parts[i].rows;
-    return d->kind == DEVICE_CPU || (shape->cols % 8 == 0 && rows % 4 == 0);
+        packed |= shape->parts[i].type == DT_MXFP4;
+    }
+    return d->kind == DEVICE_CPU || (!packed && shape->cols % 8 == 0 && rows % 4 == 0);
 }
 
 /* Repeats a stock of a prime number of values, which is quick and makes no two rows alike. */
@@ -27,6 +30,24 @@ static char *random_storage(dtype type, int64_t count, float limit, uint64_t see
     return storage;
 }
 
+/* The nibbles, and then the scales. */
+static char *random_mxfp4(int64_t count, float limit, uint64_t seed) {
+    char *storage = malloc((size_t)(ODD_START + count / 2 + count / 32)), *data = storage + ODD_START;
+    for (int64_t i = 0; i < count / 2 + count / 32; i++) {
+        uint64_t bits = mix64(mix64(seed) + (uint64_t)i);
+        data[i] = (char)(i < count / 2 ? (int)(bits % 256) : 127 + ilogbf(limit / 8) + (int)(bits % 3));
+    }
+    return storage;
+}
+
+static void widen_mxfp4(float *out, const uint8_t *nibbles, const uint8_t *scales, int32_t cols) {
+    static const float sizes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    for (int32_t i = 0; i < cols; i++) {
+        int code = i % 2 ? nibbles[i / 2] >> 4 : nibbles[i / 2] & 15;
+        out[i] = ldexpf(code & 8 ? -sizes[code & 7] : sizes[code], scales[i / 32] - 127);
+    }
+}
+
 stored_tensor as_stored(dtype type, const void *data, int32_t rows, int32_t cols) {
     stored_tensor t = {.name = "test", .type = type, .n_dims = 2, .shape = {rows, cols}, .data = data};
     t.bytes = (int64_t)rows * cols * dtype_bytes(type);
@@ -39,13 +60,21 @@ stored_matrix stored_matrix_load(device *d, const matrix_shape *shape, uint64_t 
     stored_matrix m = {.shape = *shape};
     stored_tensor weights[MAX_TEST_PARTS], scales[MAX_TEST_PARTS];
     matrix_part parts[MAX_TEST_PARTS];
-    void *stored_scales[MAX_TEST_PARTS];
+    void *stored_scales[MAX_TEST_PARTS] = {0};
     dtype scale_type = shape->bf16_scales ? DT_BF16 : DT_F32;
     float limit = sqrtf(3.0f / (float)shape->cols);
     int n = 0;
     for (; n < MAX_TEST_PARTS && shape->parts[n].rows; n++) {
         dtype type = shape->parts[n].type;
         int32_t rows = shape->parts[n].rows;
+        if (type == DT_MXFP4) {
+            int64_t count = (int64_t)rows * shape->cols;
+            m.storage[n] = random_mxfp4(count, limit, seed * 8 + (uint64_t)n);
+            weights[n] = as_stored(DT_OTHER, m.storage[n] + ODD_START, rows, shape->cols / 2);
+            scales[n] = as_stored(DT_OTHER, m.storage[n] + ODD_START + count / 2, rows, shape->cols / 32);
+            parts[n] = (matrix_part){.type = type, .rows = rows, .weight = &weights[n], .scale = &scales[n]};
+            continue;
+        }
         m.storage[n] = random_storage(type, (int64_t)rows * shape->cols, type == DT_FP8 ? 448 : limit,
                                       seed * 8 + (uint64_t)n);
         weights[n] = as_stored(type, m.storage[n] + ODD_START, rows, shape->cols);
@@ -57,7 +86,8 @@ stored_matrix stored_matrix_load(device *d, const matrix_shape *shape, uint64_t 
         stored_scales[n] = malloc((size_t)n_scales * sizeof(float));
         dtype_from_float(stored_scales[n], m.scales[n], scale_type, n_scales);
         scales[n] = as_stored(scale_type, stored_scales[n], scale_rows, scale_cols);
-        parts[n] = (matrix_part){type, rows, &weights[n], type == DT_FP8 ? &scales[n] : NULL};
+        parts[n] = (matrix_part){
+            .type = type, .rows = rows, .weight = &weights[n], .scale = type == DT_FP8 ? &scales[n] : NULL};
     }
     kaon_error err;
     m.loaded = d->ops->load_matrix(d, parts, n, shape->cols, &err);
@@ -78,6 +108,12 @@ void stored_matrix_row(float *out, const stored_matrix *m, int32_t row) {
         row -= m->shape.parts[part].rows;
     dtype type = m->shape.parts[part].type;
     int32_t cols = m->shape.cols;
+    if (type == DT_MXFP4) {
+        const uint8_t *data = (const uint8_t *)m->storage[part] + ODD_START;
+        int64_t first = (int64_t)row * cols, count = (int64_t)m->shape.parts[part].rows * cols;
+        widen_mxfp4(out, data + first / 2, data + count / 2 + first / 32, cols);
+        return;
+    }
     dtype_to_float(out, m->storage[part] + ODD_START + (int64_t)row * cols * dtype_bytes(type), type, cols);
     for (int32_t i = 0; type == DT_FP8 && i < cols; i++)
         out[i] *= m->scales[part][row / FP8_BLOCK * ceil_div(cols, FP8_BLOCK) + i / FP8_BLOCK];

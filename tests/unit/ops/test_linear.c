@@ -32,6 +32,9 @@ static const linear_case cases[] = {
     {PRODUCT, {.cols = 3, .parts = {{DT_F32, 5}}}},
     {PRODUCT, {.cols = 6144, .parts = {{DT_FP8, 5120}}, .bf16_scales = true}},
     {PRODUCT, {.cols = 6144, .parts = {{DT_BF16, 5120}}}},
+    {PRODUCT, {.cols = 32, .parts = {{DT_MXFP4, 5}}}},
+    {PRODUCT, {.cols = 1184, .parts = {{DT_MXFP4, 133}, {DT_BF16, 9}, {DT_MXFP4, 2}}}},
+    {SWIGLU, {.cols = 3584, .parts = {{DT_MXFP4, 70}, {DT_MXFP4, 70}}}},
     {LOGITS, {.cols = 256, .parts = {{DT_BF16, 1004}}}},
     {LOGITS, {.cols = 576, .parts = {{DT_BF16, 20036}}}},
     {LOGITS, {.cols = 256, .parts = {{DT_FP8, 640}}}},
@@ -218,7 +221,7 @@ static void dummy_weights_keep_the_variance(void **state) {
     static float got[N_ROWS * ROWS];
     device *d = harness_open(N_ROWS, 1);
     float *input = random_floats(3, (int64_t)N_ROWS * COLS, 0, sqrtf(3));
-    for (dtype type = DT_F32; type <= DT_FP8; type++) {
+    for (dtype type = DT_F32; type <= (d->kind == DEVICE_CPU ? DT_MXFP4 : DT_FP8); type++) {
         kaon_error err;
         const matrix_part parts[] = {{.type = type, .rows = ROWS / 2}, {.type = type, .rows = ROWS / 2}};
         const matrix *w = d->ops->load_matrix(d, parts, 2, COLS, &err);
@@ -268,13 +271,36 @@ static void cpu_rows_do_not_depend_on_neighbours_or_threads(void **state) {
     }
 }
 
+static void cpu_mxfp4_scale_255_is_nan(void **state) {
+    (void)state;
+    enum { ROWS = 3, COLS = 64, MOST_TOKENS = 7 };
+    static const uint8_t zeros[ROWS][COLS / 2], scale_bytes[ROWS][2] = {{0, 254}, {127, 255}, {127, 127}};
+    const stored_tensor weight = {.data = zeros}, scale = {.data = scale_bytes};
+    device *d = open_cpu(1);
+    kaon_error err;
+    const matrix *w = d->ops->load_matrix(
+        d, &(matrix_part){.type = DT_MXFP4, .rows = ROWS, .weight = &weight, .scale = &scale}, 1, COLS, &err);
+    assert_int_equal(w->bytes, sizeof zeros + sizeof scale_bytes);
+    float *input = random_floats(1, (int64_t)MOST_TOKENS * COLS, 0, 1), got[MOST_TOKENS][ROWS];
+    for (int n_rows = 1; n_rows <= MOST_TOKENS; n_rows++) {
+        activation *out = new_rows(d, ROWS_PRODUCT, n_rows, ROWS, NULL);
+        d->ops->linear(d, out, new_rows(d, ROWS_INPUT, n_rows, COLS, input), w, n_rows);
+        d->ops->read_rows(d, got[0], out, FEED_PLAIN, n_rows);
+        for (int row = 0; row < n_rows; row++)
+            assert_true(got[row][0] == 0 && isnan(got[row][1]) && got[row][2] == 0);
+    }
+    free(input);
+    d->ops->close(d);
+}
+
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    enum { N_OTHERS = 3 };
+    enum { N_OTHERS = 4 };
     struct CMUnitTest tests[N_OTHERS + COUNT_OF(cases)] = {
         cmocka_unit_test(cuda_pair_matches_fp64),
         cmocka_unit_test(dummy_weights_keep_the_variance),
         cmocka_unit_test(cpu_rows_do_not_depend_on_neighbours_or_threads),
+        cmocka_unit_test(cpu_mxfp4_scale_255_is_nan),
     };
     for (int i = 0; i < COUNT_OF(cases); i++)
         tests[N_OTHERS + i] = (struct CMUnitTest)cmocka_unit_test_prestate(matches_fp64, (void *)&cases[i]);
