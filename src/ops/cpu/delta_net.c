@@ -346,7 +346,7 @@ static void run_key_head(const void *context, int task, int thread) {
 static void run_layer(device *d, delta_job job, unsigned feeds) {
     job.n_channels = value_channel(job.layer, job.layer->n_value_heads);
     parallel_for(d, job.b->n_seqs * job.layer->n_key_heads, run_key_head, &job);
-    (void)feeds;
+    cpu_feed_rows(d, job.out, feeds, job.b->n_rows);
 }
 
 void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,

@@ -245,6 +245,6 @@ void cpu_latent_attention(device *d, activation *out, unsigned feeds, activation
         parallel_for(d, w.n_pieces * ceil_div(layer->n_heads, w.task_heads), run_piece, &w);
         parallel_for(d, layer->n_heads, finish_head, &w);
     }
-    (void)feeds;
+    cpu_feed_rows(d, out, feeds, b->n_rows);
     cpu_op_done(d, "latent_attention");
 }
