@@ -17,13 +17,17 @@ void harness_init(int argc, char **argv) {
         cmocka_set_skip_filter("cuda_*");
 }
 
-device *harness_open(int32_t max_rows, int32_t max_seqs) {
+device *harness_open_with(device_options options) {
     kaon_error err;
-    device_options options = {.max_rows = max_rows, .max_seqs = max_seqs, .max_outputs = max_rows};
     device *d = device_open(chosen_kind, &options, &err);
     if (!d)
         fail_msg("%s", err.message);
     return d;
+}
+
+device *harness_open(int32_t max_rows, int32_t max_seqs) {
+    return harness_open_with(
+        (device_options){.max_rows = max_rows, .max_seqs = max_seqs, .max_outputs = max_rows});
 }
 
 void harness_wait(device *d) {

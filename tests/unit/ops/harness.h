@@ -10,6 +10,7 @@
 
 /* Tests named cuda_* are left out on other back ends. */
 void harness_init(int argc, char **argv);
+device *harness_open_with(device_options options);
 device *harness_open(int32_t max_rows, int32_t max_seqs);
 /* Waits for the device, and fails the test if it was lost. */
 void harness_wait(device *d);
