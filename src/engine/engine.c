@@ -248,6 +248,16 @@ static kaon_request with_default_length(const kaon_engine *e, const kaon_request
     return r;
 }
 
+static void find_turns(const kaon_engine *e, sequence *seq) {
+    turn_places places;
+    if (e->text.chat && chat_find_turns(e->text.chat, &places, seq->tokens, seq->n_prompt)) {
+        seq->first_user_at = places.first_user;
+        seq->header_at = places.header;
+    } else {
+        sequence_find_turns(seq, e->turns.user, e->turns.assistant);
+    }
+}
+
 uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extras extras, kaon_sink sink,
                        void *user, kaon_error *err) {
     if (!(sink || refuse_field(err, "sink", "sink must not be NULL")) ||
@@ -261,7 +271,7 @@ uint64_t engine_submit(kaon_engine *e, const kaon_request *request, request_extr
         seeded.seed = mix64(atomic_fetch_add(&e->next_seed, 1));
     open_request *r = request_new(&e->limits, &e->text, &seeded, extras.format);
     r->seq.guide = extras.guide;
-    sequence_find_turns(&r->seq, e->turns.user, e->turns.assistant);
+    find_turns(e, &r->seq);
     r->sink = sink;
     r->user = user;
     uint64_t id = inbox_submit(e->inbox, r, extras.is_held, err);

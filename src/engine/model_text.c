@@ -1,6 +1,7 @@
 #include "engine/model_text.h"
 
 #include "base/log.h"
+#include "base/numbers.h"
 
 #include <float.h>
 #include <string.h>
@@ -46,13 +47,21 @@ static bool read_tokenizer_eos(engine_text *text, const char *folder, kaon_error
     return true;
 }
 
-/* Some Qwen checkpoints name only one of the two tokens that end their replies. */
+/* Some checkpoints name only one of the two tokens that end their replies. */
 static void add_family_eos(engine_text *text, const json_t *config) {
-    const char *family = json_string_value(json_member(config, "model_type"));
-    if (!family || strncmp(family, "qwen", strlen("qwen")) != 0)
-        return;
-    add_eos(text, tokenizer_find_added(text->tokenizer, "<|im_end|>"));
-    add_eos(text, tokenizer_find_added(text->tokenizer, "<|endoftext|>"));
+    static const struct {
+        const char *prefix, *tokens[2];
+    } families[] = {
+        {"qwen", {"<|im_end|>", "<|endoftext|>"}},
+        {"kimi_k3", {"<|end_of_msg|>", "[EOS]"}},
+    };
+    const char *type = json_string_value(json_member(config, "model_type"));
+    for (int i = 0; type && i < COUNT_OF(families); i++) {
+        if (strncmp(type, families[i].prefix, strlen(families[i].prefix)) != 0)
+            continue;
+        for (int j = 0; j < COUNT_OF(families[i].tokens); j++)
+            add_eos(text, tokenizer_find_added(text->tokenizer, families[i].tokens[j]));
+    }
 }
 
 /* As in vLLM, do_sample decides nothing: these values hold unless a request has its own. */
@@ -94,7 +103,7 @@ static bool load_members(engine_text *text, const model_text_source *source, kao
         !read_eos_ids(text, json_member(source->config, "text_config"), "config.json", err) ||
         !read_tokenizer_eos(text, source->tokenizer_folder, err))
         return false;
-    if (!reply_syntax_choose(&text->syntax, chat_template_source(text->chat), options->reasoning_parser,
+    if (!reply_syntax_choose(&text->syntax, chat_markup(text->chat), options->reasoning_parser,
                              options->tool_call_parser, err))
         return false;
     add_family_eos(text, source->config);

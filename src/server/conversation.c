@@ -15,8 +15,10 @@ void conversation_free(conversation *v) {
     json_decref(v->template_kwargs);
 }
 
-static json_t *shown_tools(const conversation *v) {
-    return v->hide_tools || !json_array_size(v->tools) ? NULL : v->tools;
+/* A new array, or NULL. */
+static json_t *callable_tools(const service *s, const conversation *v) {
+    return v->hide_tools ? NULL
+                         : chat_declared_tools(engine_get_text(s->engine)->chat, v->messages, v->tools);
 }
 
 static bool has_function(const json_t *tools, const char *name) {
@@ -26,10 +28,10 @@ static bool has_function(const json_t *tools, const char *name) {
     return false;
 }
 
-static bool check_tool_choice(const conversation *v, kaon_error *err) {
-    if (v->calls != CALLS_AUTO && !shown_tools(v))
+static bool check_tool_choice(const conversation *v, const json_t *tools, kaon_error *err) {
+    if (v->calls != CALLS_AUTO && !json_array_size(tools))
         return refuse_field(err, "tool_choice", "tool_choice demands a call, but there are no tools");
-    return v->calls != CALLS_NAMED || has_function(v->tools, v->function) ||
+    return v->calls != CALLS_NAMED || has_function(tools, v->function) ||
            refuse_field(err, "tool_choice", "tool_choice names \"%.200s\", which is not among the tools",
                         v->function);
 }
@@ -59,8 +61,12 @@ static bool render(const service *s, token_list *out, buffer *text, const conver
     json_t *variables = template_variables(v);
     chat_input input = {
         .messages = v->messages,
-        .tools = shown_tools(v),
+        .tools = v->tools,
         .kwargs = variables,
+        .tool_choice = v->hide_tools            ? TOOL_CHOICE_NONE
+                       : v->calls == CALLS_AUTO ? TOOL_CHOICE_AUTO
+                                                : TOOL_CHOICE_REQUIRED,
+        .schema = v->schema,
         .add_generation_prompt = v->add_generation_prompt,
         .continue_final_message = v->continue_final_message,
         .effort = v->effort,
@@ -69,7 +75,10 @@ static bool render(const service *s, token_list *out, buffer *text, const conver
     };
     bool ok = chat_render_prompt(engine_get_text(s->engine)->chat, out, text, &input, err);
     json_decref(variables);
-    return (ok || blame_in_protocol(v->fields, err)) && check_tool_choice(v, err);
+    json_t *tools = callable_tools(s, v);
+    ok = (ok || blame_in_protocol(v->fields, err)) && check_tool_choice(v, tools, err);
+    json_decref(tools);
+    return ok;
 }
 
 bool conversation_tokenize(const service *s, token_list *out, const conversation *v, kaon_error *err) {
@@ -89,9 +98,11 @@ static bool set_prompt_and_format(call *c, const conversation *v, kaon_error *er
     bool ok = render(c->service, g->prompts, &text, v, err);
     if (ok) {
         reply_syntax syntax = engine_get_text(c->service->engine)->syntax;
-        reply_format format = reply_format_for(syntax, text.data, text.len, shown_tools(v));
+        json_t *tools = callable_tools(c->service, v);
+        reply_format format = reply_format_for(syntax, text.data, text.len, tools);
         format.one_call = v->one_call;
         json_incref((json_t *)format.tools);
+        json_decref(tools);
         g->format = xmemdup(&format, sizeof format);
     }
     buffer_free(&text);

@@ -18,15 +18,18 @@ struct chat_renderer {
     chat_files files;
     json_t *default_kwargs; /* or NULL */
     chat_traits plain_traits, tool_traits;
+    const builtin_format *family;  /* of the vocabulary, or NULL */
+    const builtin_format *builtin; /* the same, unless there is a template */
     bool parses_quoted;
 };
 
-/* One chat on its way through a template. */
+/* One chat on its way through a template, or to a built-in format's pieces. */
 typedef struct {
     const jinja_template *template;
     const chat_traits *traits;
     buffer text;
     jinja_quotes quotes;
+    prompt_pieces pieces;
 } rendering;
 
 static bool check_kwargs(const json_t *kwargs, const char *field, kaon_error *err) {
@@ -55,33 +58,6 @@ static void probe_templates(chat_renderer *c) {
     chat_traits_probe(&c->plain_traits, c->files.plain, variables, c->tokenizer);
     chat_traits_probe(&c->tool_traits, c->files.with_tools, variables, c->tokenizer);
     json_decref(variables);
-}
-
-chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
-                         const char *default_kwargs, kaon_error *err) {
-    chat_renderer *c = xcalloc(1, sizeof *c);
-    c->tokenizer = t;
-    if (read_default_kwargs(c, default_kwargs, err) &&
-        chat_files_read(&c->files, folder, template_override, err)) {
-        probe_templates(c);
-        return c;
-    }
-    chat_free(c);
-    return NULL;
-}
-
-void chat_parse_quoted_control_tokens(chat_renderer *c) {
-    c->parses_quoted = true;
-}
-
-void chat_free(chat_renderer *c) {
-    if (!c)
-        return;
-    chat_files_free(&c->files);
-    json_decref(c->default_kwargs);
-    chat_traits_free(&c->plain_traits);
-    chat_traits_free(&c->tool_traits);
-    free(c);
 }
 
 static void trust_members(jinja_quotes *quotes, json_t *object) {
@@ -146,33 +122,117 @@ static bool render_normalized(const chat_renderer *c, rendering *r, const chat_i
     return ok;
 }
 
-/* *r starts zeroed, and goes to finish() whatever the result. */
-static bool render(const chat_renderer *c, rendering *r, const chat_input *input, kaon_error *err) {
-    if (!chat_check_tools(input->tools, err) || !check_kwargs(input->kwargs, "chat_template_kwargs", err))
+static bool render_template(const chat_renderer *c, rendering *r, const chat_input *input, kaon_error *err) {
+    const json_t *shown = input->tool_choice == TOOL_CHOICE_NONE ? NULL : input->tools;
+    if (!chat_check_tools(shown, err))
         return false;
-    if (input->continue_final_message && input->add_generation_prompt)
-        return refuse_field(err, "continue_final_message",
-                            "continue_final_message needs add_generation_prompt to be false");
-    bool for_tools = json_array_size(input->tools) && c->files.with_tools;
+    bool for_tools = json_array_size(shown) && c->files.with_tools;
     r->template = for_tools ? c->files.with_tools : c->files.plain;
     r->traits = for_tools ? &c->tool_traits : &c->plain_traits;
     r->quotes.tokenizer = c->parses_quoted ? NULL : c->tokenizer;
     if (!r->template)
         return refuse(
             err, "the model has no chat template: give one with --chat-template, or send a plain prompt");
-    chat_tools tools = chat_tools_new(input->tools, r->traits->shows_tool_wrapper);
-    json_t *messages = chat_normalize_messages(input->messages, &tools, err);
+    chat_tools tools = chat_tools_new(shown, r->traits->shows_tool_wrapper);
+    json_t *messages = chat_normalize_messages(input->messages, &tools, CHAT_JOINED, err);
     bool ok = messages && render_normalized(c, r, input, messages, tools.listed, err);
     json_decref(messages);
     chat_tools_free(&tools);
     return ok;
 }
 
+static void add_demands(json_t *variables, const chat_input *input) {
+    if (input->tool_choice != TOOL_CHOICE_AUTO)
+        json_object_set_new(variables, "tool_choice",
+                            json_string(input->tool_choice == TOOL_CHOICE_NONE ? "none" : "required"));
+    if (json_object_size(input->schema) == 1 && chat_is_text(json_member(input->schema, "type"), "object"))
+        json_object_set_new(variables, "response_format", json_pack("{ss}", "type", "json_object"));
+    else if (input->schema)
+        json_object_update_new(variables, json_pack("{s{ss} sO}", "response_format", "type", "json_schema",
+                                                    "response_schema", input->schema));
+}
+
+/* No template reads a reasoning_effort among the kwargs here, so it is mapped like the request's own. */
+static bool add_builtin_kwargs(json_t *variables, const json_t *kwargs, const chat_traits *traits,
+                               kaon_error *err) {
+    const char *effort = NULL;
+    if (!json_get_string(kwargs, "reasoning_effort", &effort, err) ||
+        !chat_add_effort(variables, effort, traits, err))
+        return refuse_field(err, "chat_template_kwargs", "%s", err->message);
+    chat_add_kwargs(variables, kwargs, traits);
+    return true;
+}
+
+static bool add_builtin_settings(const chat_renderer *c, json_t *variables, const chat_input *input,
+                                 kaon_error *err) {
+    if (!add_builtin_kwargs(variables, c->default_kwargs, &c->plain_traits, err))
+        return false;
+    add_demands(variables, input);
+    return chat_add_effort(variables, input->effort, &c->plain_traits, err) &&
+           add_builtin_kwargs(variables, input->kwargs, &c->plain_traits, err);
+}
+
+static bool render_builtin(const chat_renderer *c, prompt_pieces *out, const chat_input *input,
+                           kaon_error *err) {
+    if (!chat_check_tools(input->tools, err))
+        return false;
+    chat_tools tools = chat_tools_new(input->tools, true);
+    json_t *messages = chat_normalize_messages(input->messages, &tools, CHAT_IN_PIECES, err);
+    json_t *variables = json_object();
+    builtin_chat chat = {messages, tools.listed, variables, input->add_generation_prompt,
+                         input->continue_final_message};
+    bool ok =
+        messages && add_builtin_settings(c, variables, input, err) && c->builtin->render(out, &chat, err);
+    if (ok && out->failed)
+        *err = out->error;
+    json_decref(variables);
+    json_decref(messages);
+    chat_tools_free(&tools);
+    return ok && !out->failed;
+}
+
+/* A built-in format's defaults can be tried at once, so that a bad one stops the start. */
+static bool check_builtin_defaults(const chat_renderer *c, kaon_error *err) {
+    json_t *messages = json_pack("[{ss}]", "role", "user");
+    prompt_pieces pieces = {0};
+    bool ok =
+        render_builtin(c, &pieces, &(chat_input){.messages = messages}, err) ||
+        refuse_field(err, "default_chat_template_kwargs", "default_chat_template_kwargs: %s", err->message);
+    pieces_free(&pieces);
+    json_decref(messages);
+    return ok;
+}
+
+/* *r starts zeroed, and goes to finish() whatever the result. */
+static bool render(const chat_renderer *c, rendering *r, const chat_input *input, kaon_error *err) {
+    if (!check_kwargs(input->kwargs, "chat_template_kwargs", err))
+        return false;
+    if (input->continue_final_message && input->add_generation_prompt)
+        return refuse_field(err, "continue_final_message",
+                            "continue_final_message needs add_generation_prompt to be false");
+    return c->builtin ? render_builtin(c, &r->pieces, input, err) : render_template(c, r, input, err);
+}
+
+static const buffer *text_of(const rendering *r) {
+    return r->template ? &r->text : &r->pieces.text;
+}
+
+static bool encode(const chat_renderer *c, token_list *out, const rendering *r, bool add_special,
+                   kaon_error *err) {
+    if (c->builtin)
+        return tokenizer_encode_pieces(c->tokenizer, out, &r->pieces.text, r->pieces.marks.data,
+                                       c->parses_quoted, add_special, err);
+    return tokenizer_encode_quoting(c->tokenizer, out, r->text.data,
+                                    c->parses_quoted ? NULL : r->quotes.marks.data, r->text.len, add_special,
+                                    err);
+}
+
 static bool finish(rendering *r, buffer *text, bool ok) {
     if (ok)
-        buffer_append(text, r->text.data, r->text.len);
+        buffer_append(text, text_of(r)->data, text_of(r)->len);
     buffer_free(&r->text);
     jinja_quotes_free(&r->quotes);
+    pieces_free(&r->pieces);
     return ok;
 }
 
@@ -185,10 +245,8 @@ bool chat_render_prompt(const chat_renderer *c, token_list *out, buffer *text, c
                         kaon_error *err) {
     rendering r = {0};
     bool ok = render(c, &r, input, err) &&
-              (!input->context || check_prompt_bytes(r.text.len, input->context, err)) &&
-              tokenizer_encode_quoting(c->tokenizer, out, r.text.data,
-                                       c->parses_quoted ? NULL : r.quotes.marks.data, r.text.len,
-                                       input->add_special, err);
+              (!input->context || check_prompt_bytes(text_of(&r)->len, input->context, err)) &&
+              encode(c, out, &r, input->add_special, err);
     return finish(&r, text, ok);
 }
 
@@ -199,8 +257,50 @@ bool chat_render(const chat_renderer *c, token_list *out, const chat_input *inpu
     return ok;
 }
 
+static bool choose_format(chat_renderer *c, kaon_error *err) {
+    c->family = builtin_format_for(c->tokenizer);
+    c->builtin = c->files.plain || c->files.with_tools ? NULL : c->family;
+    if (!c->builtin) {
+        probe_templates(c);
+        return true;
+    }
+    c->plain_traits = chat_traits_of(c->builtin, c->default_kwargs);
+    return check_builtin_defaults(c, err);
+}
+
+chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
+                         const char *default_kwargs, kaon_error *err) {
+    chat_renderer *c = xcalloc(1, sizeof *c);
+    c->tokenizer = t;
+    if (read_default_kwargs(c, default_kwargs, err) &&
+        chat_files_read(&c->files, folder, template_override, err) && choose_format(c, err))
+        return c;
+    chat_free(c);
+    return NULL;
+}
+
+void chat_parse_quoted_control_tokens(chat_renderer *c) {
+    c->parses_quoted = true;
+}
+
+void chat_free(chat_renderer *c) {
+    if (!c)
+        return;
+    chat_files_free(&c->files);
+    json_decref(c->default_kwargs);
+    chat_traits_free(&c->plain_traits);
+    chat_traits_free(&c->tool_traits);
+    free(c);
+}
+
 turn_tokens chat_turn_tokens(const chat_renderer *c) {
-    return c->files.plain ? c->plain_traits.turns : c->tool_traits.turns;
+    return c->files.plain || c->builtin ? c->plain_traits.turns : c->tool_traits.turns;
+}
+
+bool chat_find_turns(const chat_renderer *c, turn_places *out, const int32_t *ids, int32_t n) {
+    if (c->family)
+        *out = c->family->find_turns(c->tokenizer, ids, n);
+    return c->family;
 }
 
 const json_t *chat_special_tokens(const chat_renderer *c) {
@@ -210,4 +310,19 @@ const json_t *chat_special_tokens(const chat_renderer *c) {
 const char *chat_template_source(const chat_renderer *c) {
     const jinja_template *t = c->files.with_tools ? c->files.with_tools : c->files.plain;
     return t ? jinja_source(t) : "";
+}
+
+const char *chat_markup(const chat_renderer *c) {
+    return c->builtin ? c->builtin->markup : chat_template_source(c);
+}
+
+json_t *chat_declared_tools(const chat_renderer *c, const json_t *messages, const json_t *tools) {
+    json_t *all = json_array();
+    json_array_extend(all, (json_t *)tools);
+    for (size_t i = 0; c->builtin && i < json_array_size(messages); i++) {
+        const json_t *message = json_array_get(messages, i);
+        if (chat_has_role(message, "system") || chat_has_role(message, "developer"))
+            json_array_extend(all, json_member(message, "tools"));
+    }
+    return all;
 }

@@ -37,7 +37,7 @@ static bool check_member(const json_t *object, const char *key, json_type type, 
     return at_place(err, ".%s", key);
 }
 
-static bool is_text(const json_t *value, const char *text) {
+bool chat_is_text(const json_t *value, const char *text) {
     return json_is_string(value) && json_string_length(value) == strlen(text) &&
            strcmp(json_string_value(value), text) == 0;
 }
@@ -48,7 +48,7 @@ static bool check_type(const json_t *object, const char *wanted, bool required, 
     if (!check_member(object, "type", JSON_STRING, required, err))
         return false;
     const json_t *type = json_member(object, "type");
-    return !type || is_text(type, wanted) ||
+    return !type || chat_is_text(type, wanted) ||
            refuse_field(err, ".type", ".type is \"%.40s\", but only \"%s\" is supported",
                         json_string_value(type), wanted);
 }
@@ -122,7 +122,7 @@ static json_t *take_string(buffer *text) {
 }
 
 bool chat_has_role(const json_t *message, const char *role) {
-    return is_text(json_member(message, "role"), role);
+    return chat_is_text(json_member(message, "role"), role);
 }
 
 json_t *chat_join_contents(const json_t *messages) {
@@ -152,7 +152,7 @@ static const char *medium_of(const json_t *part) {
         {"input_file", "a file"},  {"document", "a file"},
     };
     for (int i = 0; i < COUNT_OF(media); i++)
-        if (is_text(json_member(part, "type"), media[i][0]))
+        if (chat_is_text(json_member(part, "type"), media[i][0]))
             return media[i][1];
     return NULL;
 }
@@ -174,7 +174,7 @@ static bool append_part(buffer *text, const json_t *part, bool is_result, kaon_e
 }
 
 static bool is_reference(const json_t *part) {
-    return is_text(json_member(part, "type"), "tool_reference");
+    return chat_is_text(json_member(part, "type"), "tool_reference");
 }
 
 /* References that stand together are shown in one list. */
@@ -200,14 +200,12 @@ static bool append_parts(buffer *text, const json_t *parts, bool is_result, chat
 
 /* A deferred tool that was called without being loaded is shown with the result, in case the call was wrong.
  */
-static bool normalize_content(json_t *message, chat_tools *tools, kaon_error *err) {
+static bool join_content(json_t *message, chat_tools *tools, kaon_error *err) {
     const json_t *content = json_member(message, "content");
     bool is_result = chat_has_role(message, "tool"),
          shows_called = is_result && json_array_size(tools->called);
     if (json_is_string(content) && !shows_called)
         return true;
-    if (content && !json_is_array(content) && !json_is_string(content))
-        return wrong_kind(content, "a string or an array of parts", err) || at_place(err, ".content");
     buffer text = {0};
     append_string(&text, content);
     bool ok = append_parts(&text, content, is_result, tools, err);
@@ -219,14 +217,72 @@ static bool normalize_content(json_t *message, chat_tools *tools, kaon_error *er
     return ok;
 }
 
+/* A system message needs no text beside the tools that it loads. */
+static bool append_reference(buffer *text, json_t *message, const json_t *part, chat_tools *tools,
+                             kaon_error *err) {
+    if (!check_member(part, "tool_name", JSON_STRING, true, err))
+        return false;
+    const json_t *name = json_member(part, "tool_name");
+    bool is_loaded = chat_tools_load(tools, json_member(message, "tools"), name);
+    if (!is_loaded || !chat_has_role(message, "system"))
+        buffer_printf(text, "%s is %savailable.", json_string_value(name),
+                      json_object_get(tools->by_name, json_string_value(name)) ? "" : "not ");
+    return true;
+}
+
+/* Texts meet with nothing between them, but a note of ours has a line to itself. */
+static bool add_pieces(json_t *message, const json_t *parts, chat_tools *tools, kaon_error *err) {
+    json_t *pieces = json_member(message, "content");
+    bool ok = true, follows_note = false;
+    for (size_t i = 0; ok && i < json_array_size(parts); i++) {
+        const json_t *part = json_array_get(parts, i);
+        buffer text = {0};
+        ok = (is_reference(part) ? append_reference(&text, message, part, tools, err)
+                                 : append_part(&text, part, chat_has_role(message, "tool"), err)) ||
+             at_place(err, ".content[%zu]", i);
+        if (text.len) {
+            bool is_note = is_reference(part) || medium_of(part);
+            if (json_array_size(pieces) && (is_note || follows_note))
+                json_array_append_new(pieces, json_string("\n"));
+            json_array_append_new(pieces, take_string(&text));
+            follows_note = is_note;
+        }
+        buffer_free(&text);
+    }
+    return ok;
+}
+
+static bool split_content(json_t *message, const json_t *given, chat_tools *tools, kaon_error *err) {
+    json_t *content = json_member(given, "content"), *loaded = json_array();
+    const json_t *declared = chat_has_role(message, "system") ? json_member(given, "tools") : NULL;
+    json_object_set_new(message, "content",
+                        json_string_length(content) ? json_pack("[O]", content) : json_array());
+    json_object_set_new(message, "tools", loaded);
+    if (!chat_check_tools(declared, err))
+        return at_place(err, ".");
+    for (size_t i = 0; i < json_array_size(declared); i++)
+        json_array_append_new(loaded, chat_canonical_tool(json_array_get(declared, i)));
+    bool ok = add_pieces(message, content, tools, err);
+    if (chat_has_role(message, "tool"))
+        chat_tools_load_called(tools, loaded);
+    if (!json_array_size(loaded))
+        json_object_del(message, "tools");
+    return ok;
+}
+
+static bool check_content(const json_t *content, kaon_error *err) {
+    return !content || json_is_array(content) || json_is_string(content) ||
+           wrong_kind(content, "a string or an array of parts", err) || at_place(err, ".content");
+}
+
 static bool normalize_role(json_t *message, kaon_error *err) {
     if (!check_member(message, "role", JSON_STRING, true, err))
         return false;
     const json_t *role = json_member(message, "role");
-    if (is_text(role, "developer"))
+    if (chat_is_text(role, "developer"))
         return json_object_set_new(message, "role", json_string("system")) == 0;
-    return is_text(role, "system") || is_text(role, "user") || is_text(role, "assistant") ||
-           is_text(role, "tool") ||
+    return chat_is_text(role, "system") || chat_is_text(role, "user") || chat_is_text(role, "assistant") ||
+           chat_is_text(role, "tool") ||
            refuse_field(err, ".role",
                         ".role must be system, developer, user, assistant or tool, not \"%.40s\"",
                         json_string_value(role));
@@ -249,7 +305,7 @@ static bool normalize_reasoning(json_t *message, kaon_error *err) {
 
 /* An agent replays whatever the model once wrote, so text that is no JSON object must still render, or every
  * later turn would fail. Templates walk over an object, so the text becomes its one member. */
-static json_t *parse_arguments(json_t *text) {
+static json_t *parse_arguments(json_t *text, chat_shape shape) {
     const char *bytes = text ? json_string_value(text) : "";
     size_t len = json_string_length(text);
     if (strspn(bytes, " \t\r\n") == len)
@@ -260,25 +316,29 @@ static json_t *parse_arguments(json_t *text) {
         return parsed;
     bool is_null = json_is_null(parsed);
     json_decref(parsed);
-    return is_null ? json_object() : json_pack("{sO}", "arguments", text);
+    return is_null                   ? json_object()
+           : shape == CHAT_IN_PIECES ? json_incref(text)
+                                     : json_pack("{sO}", "arguments", text);
 }
 
 /* Templates may print a call as JSON, so its members get one order. */
-static bool add_call(json_t *calls, const json_t *given, chat_tools *tools, kaon_error *err) {
+static bool add_call(json_t *calls, const json_t *given, chat_tools *tools, chat_shape shape,
+                     kaon_error *err) {
     if (!check_function(given, err) || !check_member(given, "id", JSON_STRING, false, err))
         return false;
     const json_t *function = json_member(given, "function");
     json_t *name = json_member(function, "name"), *arguments = json_member(function, "arguments");
     if (arguments && !json_is_string(arguments) && !json_is_object(arguments))
         return wrong_kind(arguments, "a string or an object", err) || at_place(err, ".function.arguments");
-    arguments = json_is_object(arguments) ? json_incref(arguments) : parse_arguments(arguments);
+    arguments = json_is_object(arguments) ? json_incref(arguments) : parse_arguments(arguments, shape);
     json_array_append_new(calls, json_pack("{sO* ss s{sO so}}", "id", json_member(given, "id"), "type",
                                            "function", "function", "name", name, "arguments", arguments));
     chat_tools_note_call(tools, name);
     return true;
 }
 
-static bool normalize_calls(json_t *message, const json_t *given, chat_tools *tools, kaon_error *err) {
+static bool normalize_calls(json_t *message, const json_t *given, chat_tools *tools, chat_shape shape,
+                            kaon_error *err) {
     if (!json_array_size(given)) {
         json_object_del(message, "tool_calls");
         return true;
@@ -286,21 +346,24 @@ static bool normalize_calls(json_t *message, const json_t *given, chat_tools *to
     json_t *calls = json_array();
     json_object_set_new(message, "tool_calls", calls);
     for (size_t i = 0; i < json_array_size(given); i++)
-        if (!add_call(calls, json_array_get(given, i), tools, err))
+        if (!add_call(calls, json_array_get(given, i), tools, shape, err))
             return at_place(err, ".tool_calls[%zu]", i);
     return true;
 }
 
-static bool add_message(json_t *messages, const json_t *given, chat_tools *tools, kaon_error *err) {
+static bool add_message(json_t *messages, const json_t *given, chat_tools *tools, chat_shape shape,
+                        kaon_error *err) {
     if (!json_is_object(given))
         return wrong_kind(given, "an object", err);
     json_t *message = copy_without_nulls(given);
     json_array_append_new(messages, message);
-    return normalize_role(message, err) && normalize_content(message, tools, err) &&
+    return normalize_role(message, err) && check_content(json_member(given, "content"), err) &&
+           (shape == CHAT_JOINED ? join_content(message, tools, err)
+                                 : split_content(message, given, tools, err)) &&
            normalize_reasoning(message, err) && check_member(message, "name", JSON_STRING, false, err) &&
            check_member(message, "tool_call_id", JSON_STRING, false, err) &&
            check_member(message, "tool_calls", JSON_ARRAY, false, err) &&
-           normalize_calls(message, json_member(given, "tool_calls"), tools, err) &&
+           normalize_calls(message, json_member(given, "tool_calls"), tools, shape, err) &&
            check_depth(message, err);
 }
 
@@ -320,7 +383,8 @@ static json_t *merge_leading_system(const json_t *messages) {
     return merged;
 }
 
-json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, kaon_error *err) {
+json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, chat_shape shape,
+                                kaon_error *err) {
     if (!json_array_size(messages)) {
         error_set(err, KAON_INVALID, "messages", "messages must be an array of at least one message, not %s",
                   json_is_array(messages) ? "an empty one" : json_kind(messages));
@@ -329,7 +393,10 @@ json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, kaon_
     json_t *each = json_array();
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = add_message(each, json_array_get(messages, i), tools, err) || at_place(err, "messages[%zu]", i);
+        ok = add_message(each, json_array_get(messages, i), tools, shape, err) ||
+             at_place(err, "messages[%zu]", i);
+    if (ok && shape == CHAT_IN_PIECES)
+        return each;
     json_t *merged = ok ? merge_leading_system(each) : NULL;
     json_decref(each);
     chat_order_results(merged);

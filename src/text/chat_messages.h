@@ -3,11 +3,20 @@
 #pragma once
 #include "text/chat_tools.h"
 
-/* A new array, which shares the parts that needed no change. Every message in it has a string as content. */
-json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, kaon_error *err);
+typedef enum {
+    /* For templates. Every content is a string. */
+    CHAT_JOINED,
+    /* For built-in formats. No message is merged or moved. Every content is an array of strings, none empty,
+     * "tools" has those that a message declares or loads, and arguments that are no object stay a string. */
+    CHAT_IN_PIECES,
+} chat_shape;
+
+/* A new array, which shares the parts that needed no change. */
+json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, chat_shape shape, kaon_error *err);
 /* NULL and null are no tools. */
 bool chat_check_tools(const json_t *tools, kaon_error *err);
 
+bool chat_is_text(const json_t *value, const char *text);
 bool chat_has_role(const json_t *message, const char *role);
 /* The contents of normalised messages as one new string, with a blank line between them. */
 json_t *chat_join_contents(const json_t *messages);

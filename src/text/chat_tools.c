@@ -10,7 +10,7 @@ enum { MAX_SHOWN_BYTES = 64 << 20 };
 /* It is a template because Jansson spells numbers otherwise than the list at the top of the prompt does. */
 static const char TOOL_LINE[] = "{{ tool | tojson if tool else name ~ ' is not available.' }}";
 
-static json_t *canonical(const json_t *tool) {
+json_t *chat_canonical_tool(const json_t *tool) {
     const json_t *function = json_member(tool, "function");
     return json_pack("{ss s{sO sO* sO* sO*}}", "type", "function", "function", "name",
                      json_member(function, "name"), "description", json_member(function, "description"),
@@ -30,7 +30,7 @@ chat_tools chat_tools_new(const json_t *given, bool with_wrapper) {
     for (size_t i = 0; i < json_array_size(given); i++)
         may_defer |= !is_deferred(json_array_get(given, i));
     for (size_t i = 0; i < json_array_size(given); i++) {
-        json_t *tool = canonical(json_array_get(given, i));
+        json_t *tool = chat_canonical_tool(json_array_get(given, i));
         const char *name = json_string_value(json_member(json_member(tool, "function"), "name"));
         if (may_defer && is_deferred(json_array_get(given, i)))
             json_object_set_new(tools.unseen, name, json_true());
@@ -75,6 +75,20 @@ bool chat_tools_show(chat_tools *tools, buffer *out, json_t *names, kaon_error *
     json_array_clear(names);
     jinja_free(line);
     return ok;
+}
+
+bool chat_tools_load(chat_tools *tools, json_t *loaded, const json_t *name) {
+    bool is_new = json_object_del(tools->unseen, json_string_value(name)) == 0;
+    if (is_new)
+        json_array_append(loaded, json_object_get(tools->by_name, json_string_value(name)));
+    return is_new;
+}
+
+void chat_tools_load_called(chat_tools *tools, json_t *loaded) {
+    for (size_t i = 0; i < json_array_size(tools->called); i++)
+        json_array_append(
+            loaded, json_object_get(tools->by_name, json_string_value(json_array_get(tools->called, i))));
+    json_array_clear(tools->called);
 }
 
 void chat_tools_note_call(chat_tools *tools, json_t *name) {

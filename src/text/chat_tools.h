@@ -13,10 +13,14 @@ typedef struct {
     size_t shown_bytes;
 } chat_tools;
 
-/* The tools have passed chat_check_tools. */
+/* For both, the tools have passed chat_check_tools. */
+json_t *chat_canonical_tool(const json_t *tool);
 chat_tools chat_tools_new(const json_t *given, bool with_wrapper);
 void chat_tools_free(chat_tools *tools);
 
 /* Appends the definitions that an array of names stands for, and empties the array. */
 bool chat_tools_show(chat_tools *tools, buffer *out, json_t *names, kaon_error *err);
+/* For formats that declare late tools themselves. Adds a deferred tool to the array, the first time only. */
+bool chat_tools_load(chat_tools *tools, json_t *loaded, const json_t *name);
+void chat_tools_load_called(chat_tools *tools, json_t *loaded);
 void chat_tools_note_call(chat_tools *tools, json_t *name);

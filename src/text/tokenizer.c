@@ -98,6 +98,20 @@ bool tokenizer_encode_quoting(const tokenizer *t, token_list *out, const char *t
     return ok;
 }
 
+bool tokenizer_encode_pieces(const tokenizer *t, token_list *out, const buffer *text, const char *marks,
+                             bool parses_quoted, bool add_special, kaon_error *err) {
+    token_list_append(out, t->before.ids, add_special ? t->before.n : 0);
+    for (size_t start = 0, end = 0; start < text->len; start = end) {
+        while (end < text->len && marks[end] == marks[start])
+            end++;
+        const char *quoted = parses_quoted ? NULL : marks + start;
+        if (!tokenizer_encode_quoting(t, out, text->data + start, quoted, end - start, false, err))
+            return false;
+    }
+    token_list_append(out, t->after.ids, add_special ? t->after.n : 0);
+    return true;
+}
+
 bool check_prompt_bytes(size_t len, int32_t context, kaon_error *err) {
     return len <= MIN_PROMPT_BYTES || len <= (size_t)context * PROMPT_BYTES_PER_TOKEN ||
            refuse_as(err, KAON_TOO_LONG, "prompt",

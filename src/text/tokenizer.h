@@ -17,6 +17,10 @@ bool tokenizer_encode(const tokenizer *t, token_list *out, const char *text, siz
 /* The same, but no control token takes in a byte for which quoted[i] is not 0. `quoted` may be NULL. */
 bool tokenizer_encode_quoting(const tokenizer *t, token_list *out, const char *text, const char *quoted,
                               size_t len, bool add_special, kaon_error *err);
+/* The same, but each run of equal marks is tokenized alone. With `parses_quoted`, marks only part the runs.
+ */
+bool tokenizer_encode_pieces(const tokenizer *t, token_list *out, const buffer *text, const char *marks,
+                             bool parses_quoted, bool add_special, kaon_error *err);
 /* Refuses, as KAON_TOO_LONG, text so far beyond a context of that many tokens that counting is a waste. */
 bool check_prompt_bytes(size_t len, int32_t context, kaon_error *err);
 /* Appends valid UTF-8: broken sequences become U+FFFD, as in the reference. */

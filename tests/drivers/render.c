@@ -5,8 +5,8 @@
  *    "continue_final_message"?, "effort"?, "context"?, "add_special"?, "parse_quoted"?, "tokenize"?}
  *                                                     the chat renderer
  *
- * The answer is {"text", "ids"?, "turns"?} or {"error", "field", "invalid", "at_load"}. With "threads": N,
- * that many threads render at once and must agree. */
+ * The answer is {"text", "ids"?, "turns"?, "places"?} or {"error", "field", "invalid", "at_load"}. With
+ * "threads": N, that many threads render at once and must agree. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "text/chat.h"
@@ -109,6 +109,9 @@ static void *render(void *context) {
     if (ok && j->tokenizer) {
         turn_tokens turns = chat_turn_tokens(j->chat);
         json_object_set_new(j->answer, "turns", json_pack("[ii]", turns.user, turns.assistant));
+        turn_places places;
+        if (chat_find_turns(j->chat, &places, tokens.ids, tokens.n))
+            json_object_set_new(j->answer, "places", json_pack("[ii]", places.first_user, places.header));
     }
     buffer_free(&text);
     token_list_free(&tokens);

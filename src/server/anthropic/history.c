@@ -68,9 +68,17 @@ static bool read_document(gathered *g, const json_t *block, kaon_error *err) {
     if (!text)
         return refuse_within(err, "source");
     const json_t *pieces[] = {json_member(block, "title"), json_member(block, "context"), text};
-    for (int i = 0; i < COUNT_OF(pieces); i++)
-        if (json_string_length(pieces[i]))
-            add_text(g, pieces[i]);
+    /* One part, since some formats put nothing between two. */
+    buffer joined = {0};
+    for (int i = 0; i < COUNT_OF(pieces); i++) {
+        if (!json_string_length(pieces[i]))
+            continue;
+        buffer_puts(&joined, joined.len ? "\n" : "");
+        buffer_append(&joined, json_string_value(pieces[i]), json_string_length(pieces[i]));
+    }
+    if (joined.len)
+        json_array_append_new(g->parts, text_part(joined.data, joined.len));
+    buffer_free(&joined);
     return true;
 }
 
