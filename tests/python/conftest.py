@@ -1,11 +1,23 @@
 """Fixtures that all Python tests share."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch and the clients import millions of lasting objects, which the collector would scan many times."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +32,26 @@ def shared():
     if not (folder / "models").is_dir():
         pytest.skip(f"the reference material is not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained_folder(shared):
+    """A small hybrid model that really thinks, calls tools and recalls."""
+    return shared / "models/golden/qwen3.5-tiny"
+
+
+@pytest.fixture(scope="session")
+def serve_trained(build_dir, trained_folder):
+    """`with serve_trained(n_drafts=3) as server:` serves that model as "m". Later flags win."""
+    from serving import serve
+
+    def start(*flags, n_drafts=0):
+        usual = ["--device", "cpu", "--threads", 1, "--served-model-name", "m", "--max-num-seqs", 4]
+        usual += ["--max-model-len", 4096, "--kv-cache-tokens", 8192]
+        usual += ["--method", "mtp", "--num-speculative-tokens", n_drafts] if n_drafts else []
+        return serve(build_dir, trained_folder, *usual, *flags)
+
+    return start
 
 
 @pytest.fixture(scope="session")
@@ -51,11 +83,11 @@ def expander(build_dir, tmp_path):
 
 
 @pytest.fixture
-def sweep(build_dir, shared, tmp_path):
+def sweep(build_dir, trained_folder, tmp_path):
     """Runs `kaon bench sweep` in an empty folder, on the trained model."""
     from sweeping import Sweep
 
-    runner = Sweep(build_dir, tmp_path, shared / "models/golden/qwen3.5-tiny")
+    runner = Sweep(build_dir, tmp_path, trained_folder)
     yield runner
     runner.close()
 

@@ -4,6 +4,7 @@ import re
 
 import anthropic
 from scripted import strict_json
+from serving import PLAIN_HTTP
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -26,7 +27,7 @@ def client_of(server, **key):
     return anthropic.Anthropic(
         base_url=server.url,
         max_retries=0,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        http_client=anthropic.DefaultHttpxClient(**PLAIN_HTTP),
         _strict_response_validation=True,
         **(key or {"api_key": "unused"}),
     )

@@ -12,6 +12,8 @@ import openai
 import requests
 
 PATIENCE_SECONDS = 120
+# No proxy, and no time spent on loading certificates.
+PLAIN_HTTP = {"trust_env": False, "verify": False}
 
 
 def wait_until(condition, what):
@@ -65,7 +67,7 @@ class Server:
 
     def client(self, api_key="unused"):
         """The official OpenAI client."""
-        http = openai.DefaultHttpxClient(trust_env=False)
+        http = openai.DefaultHttpxClient(**PLAIN_HTTP)
         return openai.OpenAI(base_url=self.url + "/v1", api_key=api_key, max_retries=0, http_client=http)
 
     def metrics(self):

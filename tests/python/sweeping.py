@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import weka
 import yaml
 from serving import PATIENCE_SECONDS, wait_until
 
@@ -22,6 +23,13 @@ def fixed(*rows, isl=16, osl=4):
     return {"fixed-seq-len": [{"isl": isl, "osl": osl, "search-space": list(rows)}]}
 
 
+def replayed(*rows):
+    """Quicker than fixed lengths, for whose floor each sweep measures the memory's bandwidth."""
+    once = {"agentic": {"once": True, "traces": "turn.jsonl"}}
+    rows = [one | {"kv-offloading": "none", "kaon": one.get("kaon", {}) | once} for one in rows]
+    return {"agentic-coding": [{"search-space": rows}]}
+
+
 def entry(scenarios, kaon=None, **fields):
     identity = {"image": "kaon:test", "model": "our/tiny", "model-prefix": "tiny", "precision": "bf16"}
     setup = {"framework": "kaon", "runner": "cluster:box", "multinode": False, "scenarios": scenarios}
@@ -36,6 +44,7 @@ class Sweep:
         hardware = {"cluster:box": {"available-cpu-dram-mib": 4096, "gpus-per-node": 8}}
         runners = {"labels": {"cluster:box": ["box"]}, "hardware": hardware}
         (folder / "runners.yaml").write_text(yaml.safe_dump(runners))
+        weka.write(folder / "turn.jsonl", weka.trace(weka.chain([0])))
 
     def write(self, **entries):
         self.recipe.write_text(yaml.safe_dump(entries, sort_keys=False))

@@ -13,8 +13,9 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from matrices import quick_and_full
 from mock_server import Mock, event
-from serving import growing_limits, serve, wait_until
+from serving import growing_limits, wait_until
 from tokenizers import Tokenizer
 from weka import BLOCK, all_turns, chain, subagent, trace, turn, write
 
@@ -41,11 +42,6 @@ def stay_silent(request):
 def mock():
     with Mock(chat_stream) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def trained(shared):
-    return shared / "models/golden/qwen3.5-tiny"
 
 
 class Bench:
@@ -84,8 +80,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(build_dir, trained, mock, tmp_path):
-    command = [build_dir / "kaon", "bench", "agentx", "--model", 'some/"name"', "--tokenizer", trained]
+def bench(build_dir, trained_folder, mock, tmp_path):
+    command = [build_dir / "kaon", "bench", "agentx", "--model", 'some/"name"', "--tokenizer", trained_folder]
     return Bench([*command, "--url", mock.url, "--time-scale", 0], tmp_path)
 
 
@@ -102,7 +98,7 @@ def roles_and_lengths(request, tokenizer):
     return [(message["role"], n) for message, n in zip(request.body["messages"], lengths, strict=True)]
 
 
-def test_blocks_become_messages_by_the_rules(bench, mock, trained):
+def test_blocks_become_messages_by_the_rules(bench, mock, trained_folder):
     turns = [
         turn(0, range(4), out=65, tail=10),
         turn(1, range(8), out=200, tail=5),  # two blocks of reply
@@ -116,7 +112,7 @@ def test_blocks_become_messages_by_the_rules(bench, mock, trained):
     first = [("system", 128), ("user", 128)]
     second = [*first, ("assistant", 128), ("user", 128)]
     third = [*second, ("assistant", 64), ("user", 64)]
-    tokenizer = load_tokenizer(trained)
+    tokenizer = load_tokenizer(trained_folder)
     assert [roles_and_lengths(request, tokenizer) for request in mock.posts] == [
         [("system", 128), ("user", 138)],
         [*first, ("assistant", 128), ("user", 133)],
@@ -168,13 +164,15 @@ def replay_real_trace(bench, mock, shared, name, tokenizer_folder):
 
 
 WIDE = [21, 86, 165, 167, 174, 274, 277, 279, 291, 368, 460, 527, 615, 624]
-REAL = [pytest.param(f"traces/trace_{number:04}.json", marks=pytest.mark.full) for number in WIDE]
-REAL += ["traces/trace_0057.json", "traces_irregular/trace_0009.json", "traces_irregular/trace_0080.json"]
+REAL = quick_and_full(
+    ["traces/trace_0057.json", "traces_irregular/trace_0009.json"],
+    ["traces_irregular/trace_0080.json", *(f"traces/trace_{number:04}.json" for number in WIDE)],
+)
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_a_real_trace_replays_with_its_lengths_and_prefixes(bench, mock, shared, trained, name):
-    replay_real_trace(bench, mock, shared, name, trained)
+def test_a_real_trace_replays_with_its_lengths_and_prefixes(bench, mock, shared, trained_folder, name):
+    replay_real_trace(bench, mock, shared, name, trained_folder)
 
 
 @pytest.mark.full
@@ -262,7 +260,10 @@ def summary(values, invert=False):
     return pytest.approx(figures | {"std": np.std(1 / values if invert else values)}, rel=2e-3, abs=1e-5)
 
 
-def test_the_statistics_are_those_of_numpy_on_the_records(bench, mock):
+@pytest.mark.parametrize("time_scale", quick_and_full([0.5], [1]))
+def test_the_statistics_are_those_of_numpy_on_the_records(bench, mock, time_scale):
+    """The thinking alone lasts for one whole window of a second, or for two."""
+
     def behave(request):
         def parts():
             yield delta(content="a")
@@ -275,7 +276,7 @@ def test_the_statistics_are_those_of_numpy_on_the_records(bench, mock):
 
     mock.behave = behave
     turns = [turn(0.003 * i * i, range(1 + i), out=i % 7) for i in range(28)]
-    bench.once([trace(turns), trace(turns[:9], "b")], "--concurrency", 2, "--time-scale", 1)
+    bench.once([trace(turns), trace(turns[:9], "b")], "--concurrency", 2, "--time-scale", time_scale)
     sent, first, last, ended, n_in, n_cached, n_out, asked = (
         np.array([record[key] for record in bench.records])
         for key in ["sent_at", "first_token_at", "last_token_at", "ended_at"]
@@ -453,13 +454,12 @@ def test_bad_settings_are_refused_before_any_request(bench, mock):
     assert not mock.posts
 
 
-def test_the_real_server_caches_nearly_all_that_it_could(bench, build_dir, trained):
+def test_the_real_server_caches_nearly_all_that_it_could(bench, serve_trained):
     # Only prompts of over 1024 tokens get a checkpoint before their tail.
     turns = [turn(i, range(18 + 2 * i), out=4, tail=7 * i % 20) for i in range(10)]
     child = subagent(2.5, 1, [turn(i, range(100, 104 + 2 * i), out=4) for i in range(3)])
-    flags = ["--device", "cpu", "--served-model-name", "kaon", "--max-model-len", 4096, "--max-num-seqs", 2]
-    with serve(build_dir, trained, *flags, "--kv-cache-tokens", 8192) as server:
-        bench.once([trace([*turns, child], system_tokens=128)], "--url", server.url, "--model", "kaon")
+    with serve_trained("--threads", 2) as server:
+        bench.once([trace([*turns, child], system_tokens=128)], "--url", server.url, "--model", "m")
     assert [record["output_tokens"] for record in bench.records] == [4] * 13
     rate = bench.ours["cache_hit_rate"]
     assert rate == pytest.approx(bench.ours["best_cache_hit_rate"], abs=0.05)

@@ -9,7 +9,6 @@ import threading
 import evaluating
 import pytest
 from evaluating import INSTRUCTION, REPLIES, index_of, problem, write_problems
-from serving import serve
 
 THRESHOLDS = (
     "\ufeff# Ours\r\ndefault: {gsm8k: 0.7}\r\nmodels:\r\n  a.1:\r\n    gsm8k: 0.8\r\n  b: {other: 1}\r\n"
@@ -241,13 +240,11 @@ def test_a_server_that_says_nothing_about_itself(gate, mock):
     assert gate("--model", "m").returncode == 0
 
 
-def test_forced_acceptance_and_random_weights_on_the_real_server(gate, build_dir, shared):
-    model, flags = shared / "models/golden/qwen3.5-tiny", ["--device", "cpu", "--max-model-len", 128]
-    forced = ["--method", "mtp", "--num-speculative-tokens", 3, "--spec-decode-acceptance-length", 2.5]
-    with serve(build_dir, model, *flags, *forced) as server:
+def test_forced_acceptance_and_random_weights_on_the_real_server(gate, serve_trained):
+    with serve_trained("--spec-decode-acceptance-length", 2.5, n_drafts=3) as server:
         assert "random_weights" not in server.get("/server_info").json()
         assert_refused(gate("--url", server.url, "--threshold", 0), "forces an acceptance length")
-    with serve(build_dir, model, *flags, "--load-format", "dummy") as server:
+    with serve_trained("--load-format", "dummy") as server:
         assert server.get("/server_info").json()["device"].startswith("CPU")
         done = gate("--url", server.url, "--threshold", 0)
         assert server.metrics()["prompt_tokens_total"] == 0

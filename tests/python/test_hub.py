@@ -16,6 +16,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
+from matrices import quick_and_full
 from mock_hub import MockHub, etag
 from serving import growing_limits, wait_until
 
@@ -249,7 +250,7 @@ def test_the_old_copy_stays_in_reach_until_an_update_is_whole(client, hub):
     assert contents(client.get(HF_HUB_OFFLINE="1"))[BODY] == b"newer"
 
 
-@pytest.mark.parametrize("trouble", ["down", "silent", "failing", "portal", "refusing"])
+@pytest.mark.parametrize("trouble", quick_and_full(["down", "failing", "portal", "refusing"], ["silent"]))
 def test_a_whole_copy_serves_without_the_hub(client, hub, trouble):
     folder = client.get()
     faults = {
@@ -362,7 +363,15 @@ def test_a_model_in_another_format_is_explained(client, hub):
     assert f"has no file {HEAD}" in client.fail(INVALID)
 
 
-def test_broken_transfers_go_on_where_they_stopped(client, hub):
+def test_a_broken_transfer_goes_on_where_it_stopped(client, hub):
+    hub.hub_faults = [answer(500)]
+    hub.file_faults[BODY] = [cut(1000)]
+    assert contents(client.get()) == NEEDED
+    assert ranges(hub, BODY) == [None, "bytes=1000-"]
+
+
+@pytest.mark.full
+def test_a_transfer_outlasts_a_cut_a_refusal_and_a_stall(client, hub):
     for seconds in growing_limits(1):
         shutil.rmtree(client.cache, ignore_errors=True)
         hub.seen.clear()

@@ -9,6 +9,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from matrices import quick_and_full
 from rendering import TEXTS, random_chat, reference_text, render_all
 
 VARIABLES = {
@@ -237,7 +238,8 @@ def test_statements(build_dir):
     assert_as_reference(build_dir, STATEMENTS)
 
 
-def test_every_kind_of_value_under_tests_filters_and_operators(build_dir):
+@pytest.mark.parametrize("stride", quick_and_full([5], [1]))
+def test_every_kind_of_value_under_tests_filters_and_operators(build_dir, stride):
     values = ["missing", "nothing", "true", "n", "0.5", "s", "''", "xs", "(1, 2)", "d", "{}"]
     tests = "defined undefined none boolean integer float number string mapping sequence iterable"
     tests += " callable true false"
@@ -247,12 +249,12 @@ def test_every_kind_of_value_under_tests_filters_and_operators(build_dir):
     ]
     templates += [f"{{{{ {v} | {name} }}}}" for v in values for name in filters.split()]
     pairs = itertools.product(values, ["+", "*", "~", "==", "<", "in"], values)
-    assert_as_reference(
-        build_dir, templates + [f"{{{{ {a} {op} {b} }}}}" for a, op, b in pairs], may_fail=True
-    )
+    templates += [f"{{{{ {a} {op} {b} }}}}" for a, op, b in pairs]
+    assert_as_reference(build_dir, templates[::stride], may_fail=True)
 
 
-def test_white_space_control(build_dir):
+@pytest.mark.parametrize("count", quick_and_full([100], [400]))
+def test_white_space_control(build_dir, count):
     rng = random.Random(1)
 
     def piece():
@@ -265,10 +267,11 @@ def test_white_space_control(build_dir):
         tags.append(f"{{%{before} raw {after.strip('+')}%}}\n r\n {{%{before} endraw {after}%}}")
         return rng.choice([*tags, "x", " ", "\t", "\n", "\n", "\r\n", "\u3000"])
 
-    assert_as_reference(build_dir, ["".join(piece() for _ in range(10)) for _ in range(400)])
+    assert_as_reference(build_dir, ["".join(piece() for _ in range(10)) for _ in range(count)])
 
 
-def test_scopes(build_dir):
+@pytest.mark.parametrize("count", quick_and_full([80], [400]))
+def test_scopes(build_dir, count):
     """Random nests of blocks that read and set three names, of which the caller gives two."""
     rng = random.Random(4)
 
@@ -296,7 +299,7 @@ def test_scopes(build_dir):
         )
         return re.sub("BODY|A|B", lambda word: {"A": a, "B": b}.get(word[0]) or block(depth - 1), form)
 
-    assert_as_reference(build_dir, [block(3) for _ in range(400)], {"a": "x", "b": "y"})
+    assert_as_reference(build_dir, [block(3) for _ in range(count)], {"a": "x", "b": "y"})
 
 
 def test_floats_are_spelled_as_in_python(build_dir):
@@ -386,7 +389,8 @@ def mutate(rng, template, words):
     return "".join(parts)
 
 
-def test_mutated_templates_render_or_fail_cleanly(build_dir):
+@pytest.mark.parametrize("count", quick_and_full([500], [3000]))
+def test_mutated_templates_render_or_fail_cleanly(build_dir, count):
     """The driver stops on a crash, a sanitizer's report, or text that is not UTF-8."""
     rng = random.Random(3)
     seeds = ["{{ " + line + " }}" for line in EXPRESSIONS] + [s for s in STATEMENTS if len(s) < 1000]
@@ -395,7 +399,7 @@ def test_mutated_templates_render_or_fail_cleanly(build_dir):
         {*re.findall(r"\w+|\S", "".join(seeds)), *TEXTS, "9223372036854775807", "1e308", "{%", "}}"}
     )
     messages, tools = random_chat(rng, 3)
-    mutants = [mutate(rng, rng.choice(seeds), words) for _ in range(3000)]
+    mutants = [mutate(rng, rng.choice(seeds), words) for _ in range(count)]
     answers = render_templates(build_dir, mutants, VARIABLES | {"messages": messages, "tools": tools})
     assert all("text" in answer or answer["invalid"] for answer in answers)
     assert {answer.get("at_load") for answer in answers} == {None, False, True}

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import scripted
-import serving
+from matrices import quick_and_full
 from messaging import (
     CLOCK,
     MESSAGES,
@@ -47,12 +47,8 @@ def client(server):
 
 
 @pytest.fixture(scope="module")
-def trained(build_dir, shared):
-    flags = ["--device", "cpu", "--threads", "1", "--max-model-len", "4096", "--kv-cache-tokens", "8192"]
-    with (
-        serving.serve(build_dir, shared / "models/golden/qwen3.5-tiny", *flags) as started,
-        client_of(started) as opened,
-    ):
+def trained(serve_trained):
+    with serve_trained() as started, client_of(started) as opened:
         yield opened
 
 
@@ -75,9 +71,11 @@ def test_a_plain_reply(client, stream):
     assert message.id != ask(client, stream, **request).id
 
 
-@pytest.mark.parametrize("layout", ["xml", "json"])
-@pytest.mark.parametrize("n_drafts", [0, 7], ids=["a byte a step", "several bytes a step"])
+@pytest.mark.parametrize(
+    ("layout", "n_drafts"), quick_and_full([("xml", 0), ("json", 7)], [("xml", 7), ("json", 0)])
+)
 def test_a_tool_loop(build_dir, layout, n_drafts):
+    """Without drafts a step gives one byte, and with them several."""
     rules = [
         ("Begin", reply_text(*BUSY_REPLY, layout=layout)),
         ("noon", reply_text("Once more.", "", [("clock", {})], layout=layout)),
@@ -198,7 +196,7 @@ def test_the_first_event_knows_the_cache_reads(server):
     )
 
 
-@both_ways
+@pytest.mark.parametrize("stream", quick_and_full([True], [False]))
 def test_the_trained_model_completes_a_tool_loop(trained, stream):
     messages = []
     for path in ("notes", "garden"):

@@ -46,9 +46,9 @@ def kind(request):
 
 
 @pytest.fixture(scope="module")
-def text(shared):
+def text(trained_folder):
     """Python source, on which the trained model's drafts both stand and fall."""
-    return joined_code(checks.read_cases(shared / "models/golden/qwen3.5-tiny", "prompt"))
+    return joined_code(checks.read_cases(trained_folder, "prompt"))
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +57,10 @@ def tokens(kind, text):
 
 
 @pytest.fixture(scope="module")
-def start(kind, build_dir, shared, tmp_path_factory):
+def start(kind, build_dir, trained_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp(kind.model)
     if kind.model == "trained":
-        folder = shared / "models/golden/qwen3.5-tiny"
+        folder = trained_folder
     elif kind.model in ("slim", "stateless"):
         write_slim(folder, **({} if kind.has_state else {"layer_types": ["full_attention"] * 2}))
     else:

@@ -8,6 +8,7 @@ import time_prefix_cache
 import trained_checks as checks
 from cache_checks import HOST_TIER, POOL_OF_FOUR, cached_tokens
 from caching import CPU, answers_of, mtp
+from matrices import quick_and_full
 from scripted import CHAT
 from serving import serve
 
@@ -62,12 +63,7 @@ def assert_as_cold(server, messages, reply, **fields):
 
 @pytest.mark.parametrize(
     ("template", "k"),
-    [
-        ("keeps", 3),
-        ("drops", 0),
-        pytest.param("keeps", 0, marks=pytest.mark.full),
-        pytest.param("drops", 3, marks=pytest.mark.full),
-    ],
+    quick_and_full([("keeps", 3), ("drops", 0)], [("keeps", 0), ("drops", 3)]),
 )
 def test_each_of_ten_turns_computes_what_is_new_or_rewritten(build_dir, trained, templates, template, k):
     messages, replies, rewritten = [], [], []

@@ -93,9 +93,9 @@ def test_requests_that_arrive_together_compute_their_prefix_once(start, drafts, 
 
 @either_way
 def test_a_resend_reuses_a_cancelled_prefill(start, drafts):
-    """The prompt would take far longer than the cancellation does."""
-    prompt = drawn(60000)
-    with start("--max-num-batched-tokens", 50, INTERVAL, -1, *drafts) as pair:
+    """The prompt would take minutes."""
+    prompt, longer = drawn(250000), '{"max_position_embeddings": 262144}'
+    with start("--hf-overrides", longer, "--max-num-batched-tokens", 50, INTERVAL, -1, *drafts) as pair:
         server = pair.server
         with scripted.connect(server, scripted.raw_post(COMPLETIONS, {"prompt": prompt, "stream": True})):
             wait_until(lambda: settled_stats(server)["device"]["pages"] >= 4, "a part of the prefill")

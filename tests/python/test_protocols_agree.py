@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import serving
+from matrices import quick_and_full
 from tokenizers import Tokenizer
 
 N_CONVERSATIONS = 60
@@ -183,7 +184,7 @@ def as_responses(r, c):
 SPELLINGS = {"/v1/chat/completions": as_chat, "/v1/messages": as_messages, "/v1/responses": as_responses}
 
 
-@pytest.mark.parametrize("template", ["Qwen3.8-27B", "Qwen3.5-35B-A3B", "Qwen3.5-0.8B"])
+@pytest.mark.parametrize("template", quick_and_full(["Qwen3.8-27B"], ["Qwen3.5-35B-A3B", "Qwen3.5-0.8B"]))
 def test_the_same_conversation_gives_the_same_tokens(build_dir, shared, tmp_path, template):
     """The trained model's vocabulary has Qwen's split rule and added tokens, and loads much sooner."""
     (tmp_path / "tokenizer.json").symlink_to(shared / "models/golden/qwen3.5-tiny/tokenizer.json")

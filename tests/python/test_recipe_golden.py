@@ -3,6 +3,7 @@
 import pytest
 import yaml
 from expanding import dump, fixed, row
+from matrices import quick_and_full
 
 PROBABILISTIC = {"draft-sampling": "probabilistic-block"}
 KIMI = {"method": "dspark", "draft-variant": "kimi-k3-dspark"} | PROBABILISTIC
@@ -82,7 +83,11 @@ REAL = [
 ]
 
 
-@pytest.mark.parametrize(("name", "model", "prefix", "speculation"), REAL, ids=[case[0] for case in REAL])
+@pytest.mark.parametrize(
+    ("name", "model", "prefix", "speculation"),
+    quick_and_full(REAL[:4], REAL[4:]),
+    ids=[case[0] for case in REAL],
+)
 def test_every_cell_of_inferencexs_files(expander, shared, name, model, prefix, speculation):
     folder = shared / "bench/data/golden_al"
     [path] = folder.glob(f"{name}.yaml")

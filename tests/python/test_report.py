@@ -15,6 +15,7 @@ from xml.etree.ElementTree import Element
 
 import html5lib
 import pytest
+from matrices import quick_and_full
 from result_files import agentic, failure, fixed, scores, write_run
 
 CURVE = [fixed(2**i, 100.0 * (i + 1), 5.0 + i) for i in range(5)]
@@ -133,7 +134,8 @@ def test_the_front_and_coverage_equal_a_brute_force(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "field", ["model", "precision", "framework", "hw", "image", "spec_decoding", "isl", "osl"]
+    "field",
+    quick_and_full(["model", "isl"], ["precision", "framework", "hw", "image", "spec_decoding", "osl"]),
 )
 def test_a_point_of_another_setup_is_on_another_curve(report, tmp_path, field):
     other = CURVE[4] | {field: 8192 if field.endswith("sl") else "other"}
@@ -347,7 +349,9 @@ def test_the_page_needs_nothing_else(report, tmp_path):
     assert not re.search(r"url\(|@import", page.find(".//style").text)
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, None, 0, -3, 1.7e308, 5e-324, 1e12, 1e-12])
+@pytest.mark.parametrize(
+    "value", quick_and_full([math.nan, None, 0, 1.7e308], [math.inf, -math.inf, -3, 5e-324, 1e12, 1e-12])
+)
 def test_odd_figures_spoil_nothing_else(report, tmp_path, value):
     marks = {"floor": {"tput_per_gpu": value}}
     odd = [fixed(32, value, 9), fixed(64, 900, value), fixed(128, 1000, 50, marks, median_intvty=value)]

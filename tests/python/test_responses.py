@@ -6,6 +6,7 @@ import openai
 import pydantic
 import pytest
 import scripted
+from matrices import quick_and_full
 from response_events import RESPONSES, check_events, gist, parse_events, respond, stream_events, text_of
 from scripted import call_text, reply_text
 
@@ -182,14 +183,15 @@ def test_long_arguments_stream_as_they_grow(servers, layout):
     assert max(len(event.get("delta", "")) for event in events) < 40
 
 
+@pytest.mark.parametrize("stride", quick_and_full([15], [4]))
 @pytest.mark.parametrize("tool", [WRITE, PATCH], ids=["function", "custom"])
-def test_a_reply_cut_anywhere_is_incomplete(servers, layout, tool):
+def test_a_reply_cut_anywhere_is_incomplete(servers, layout, tool, stride):
     """check_events holds that a call which is not complete gets no event that would make Codex run it."""
     parts = ("é", "Ok", [(tool["name"], {"input": "a\nb"})] * 2, layout)
     body = {"input": script(*parts), "tools": [tool]}
     whole = respond(servers[layout], **body)
     cut_items = set()
-    for limit in range(1, whole["usage"]["output_tokens"], 4):
+    for limit in range(1, whole["usage"]["output_tokens"], stride):
         response = respond(servers[layout], max_output_tokens=limit, **body)
         assert response["status"] == "incomplete"
         assert response["incomplete_details"] == {"reason": "max_output_tokens"}

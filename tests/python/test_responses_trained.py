@@ -3,7 +3,7 @@
 import json
 
 import pytest
-import serving
+from matrices import quick_and_full
 
 WEATHER = {
     "type": "function",
@@ -17,16 +17,11 @@ WEATHER = {
     },
 }
 NOTE = {"type": "custom", "name": "take_note", "description": "Keeps a note"}
-FLAGS = ["--device", "cpu", "--served-model-name", "m", "--max-model-len", "4096", "--max-num-seqs", "2"]
 
 
 @pytest.fixture(scope="module")
-def responses(build_dir, shared):
-    drafts = ["--method", "mtp", "--num-speculative-tokens", "2"]
-    with (
-        serving.serve(build_dir, shared / "models/golden/qwen3.5-tiny", *FLAGS, *drafts) as server,
-        server.client() as client,
-    ):
+def responses(serve_trained):
+    with serve_trained(n_drafts=2) as server, server.client() as client:
         yield client.responses
 
 
@@ -38,7 +33,7 @@ def ask(responses, stream, **asked):
         return events.get_final_response()
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", quick_and_full([True], [False]))
 def test_a_tool_loop(responses, stream):
     history, n_before = [], 0
 

@@ -3,37 +3,18 @@
 import openai
 import pytest
 import scripted
-import serving
 from chatting import ask, tool, user
+from matrices import quick_and_full
 from scripted import CHAT, COMPLETIONS, reply_text, say
 from transformers import PreTrainedTokenizerFast
 
 PAGE_TOKENS = 64
 TOOLS = [tool("read", path="string"), tool("count", n="integer")]
-STREAMED_OR_NOT = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 @pytest.fixture(scope="module")
-def trained_folder(shared):
-    return shared / "models/golden/qwen3.5-tiny"
-
-
-@pytest.fixture(scope="module")
-def trained(build_dir, trained_folder):
-    flags = [
-        "--device",
-        "cpu",
-        "--threads",
-        1,
-        "--served-model-name",
-        "m",
-        "--max-model-len",
-        2048,
-        "--max-num-seqs",
-        4,
-    ]
-    flags += ["--kv-cache-tokens", 8192, "--method", "mtp", "--num-speculative-tokens", 3]
-    with serving.serve(build_dir, trained_folder, *flags) as server:
+def trained(serve_trained):
+    with serve_trained(n_drafts=3) as server:
         yield server
 
 
@@ -60,7 +41,7 @@ def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-@STREAMED_OR_NOT
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("layout", ["xml", "json"])
 def test_a_tool_loop_on_the_scripted_runner(build_dir, layout, stream):
     reads, count = [("read", {"path": "a.txt"}), ("read", {"path": "é b"})], [("count", {"n": 2})]
@@ -89,8 +70,9 @@ def test_a_tool_loop_on_the_scripted_runner(build_dir, layout, stream):
         assert earlier.usage.total_tokens - PAGE_TOKENS <= cached(later) <= earlier.usage.total_tokens
 
 
-@STREAMED_OR_NOT
-@pytest.mark.parametrize("thinks", [False, True], ids=["direct", "thinking"])
+@pytest.mark.parametrize(
+    ("thinks", "stream"), quick_and_full([(False, False), (True, True)], [(False, True), (True, False)])
+)
 def test_a_tool_loop_on_the_trained_model(trained, thinks, stream):
     options = {"model": "m", "tools": TOOLS, "temperature": 0, "max_tokens": 200, "enable_thinking": thinks}
     messages = []

@@ -138,6 +138,7 @@ def test_a_small_request_does_not_queue_behind_large_ones(server):
     wait_until(overtakes, "a small request to overtake the large ones")
 
 
+@pytest.mark.full
 def test_one_huge_event_is_not_taken_for_a_stall(server):
     request = {"prompt": [1] * 80000, "echo": True, "logprobs": 20, "max_tokens": 20, "ignore_eos": True}
     with connect(server, raw_post(COMPLETIONS, request | {"stream": True}, "1.0")) as connection:
@@ -190,8 +191,8 @@ def test_idle_timeout_spares_requests_in_progress(build_dir, gate):
         with connect(server) as idle:
             assert read_until(idle) == b""
         gate.unlink()
-        assert b"[DONE]" in read_until(streamed)
-        assert b'"text":"hi"' in read_until(whole)
+        read_until(streamed, b"[DONE]")
+        assert b'"text":"hi"' in read_until(whole, b"total_tokens")
 
 
 def test_a_full_queue_answers_429(build_dir, gate):

@@ -34,11 +34,11 @@ def test_a_long_prefill_does_not_block_everyone(build_dir, gate):
         gate.unlink()
 
 
-def test_a_request_that_cannot_fit_is_not_retried_for_ever(build_dir, shared):
+def test_a_request_that_cannot_fit_is_not_retried_for_ever(build_dir, trained_folder):
     pool = 256
     flags = ["--device", "cpu", "--threads", 1, "--kv-cache-tokens", pool, "--max-num-seqs", 4]
     flags += ["--method", "mtp", "--num-speculative-tokens", 3]
-    with serving.serve(build_dir, shared / "models/golden/qwen3.5-tiny", *flags) as server:
+    with serving.serve(build_dir, trained_folder, *flags) as server:
         limit = server.get("/v1/models").json()["data"][0]["max_model_len"]
 
         def outcome(length):

@@ -7,29 +7,10 @@ import serving
 from chatting import join_stream
 from scripted import reply_text
 
-FLAGS = [
-    "--device",
-    "cpu",
-    "--served-model-name",
-    "m",
-    "--max-model-len",
-    "1024",
-    "--kv-cache-tokens",
-    "4096",
-]
-
 
 @pytest.fixture(scope="module")
-def trained_folder(shared):
-    return shared / "models/golden/qwen3.5-tiny"
-
-
-@pytest.fixture(scope="module")
-def trained(build_dir, trained_folder):
-    with (
-        serving.serve(build_dir, trained_folder, *FLAGS, "--max-num-seqs", "8") as server,
-        server.client() as client,
-    ):
+def trained(serve_trained):
+    with serve_trained() as server, server.client() as client:
         yield client
 
 
@@ -108,7 +89,17 @@ def test_generation_config_gives_a_default_length(build_dir, trained_folder, tmp
 
 
 def test_real_weights_answer_sensibly(build_dir, smollm2):
-    with serving.serve(build_dir, smollm2, *FLAGS) as server, server.client() as client:
+    flags = [
+        "--device",
+        "cpu",
+        "--served-model-name",
+        "m",
+        "--max-model-len",
+        1024,
+        "--kv-cache-tokens",
+        4096,
+    ]
+    with serving.serve(build_dir, smollm2, *flags) as server, server.client() as client:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=16)
     assert "Paris" in reply.choices[0].message.content

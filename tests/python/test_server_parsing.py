@@ -19,7 +19,15 @@ def ids_of(text):
     return scripted.QWEN_LIKE_TOKENIZER.encode(text, add_special_tokens=False).ids
 
 
-@pytest.fixture(scope="module", params=[("xml", 0), ("xml", 7), ("json", 0), ("json", 7)], ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("xml", 0),
+        ("json", 7),
+        *(pytest.param(case, marks=pytest.mark.full) for case in [("xml", 7), ("json", 0)]),
+    ],
+    ids=str,
+)
 def model(build_dir, request):
     """Without drafts an event holds one byte or marker. With seven, it holds up to eight."""
     layout, n_drafts = request.param

@@ -7,8 +7,8 @@ import openai
 import pydantic
 import pytest
 import scripted
-import serving
 from chatting import ask, ask_both_ways, tool, user
+from matrices import quick_and_full
 from scripted import CHAT, COMPLETIONS, reply_text, say
 
 SCHEMA = {
@@ -21,27 +21,11 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "strict": Tru
 UNENFORCEABLE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 TOOLS = [tool("paint", colour={"enum": ["red", "blue"]}), tool("flip", up="boolean")]
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 300}
-DRAFTS = ["--method", "mtp", "--num-speculative-tokens", 3]
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param([], marks=pytest.mark.full), DRAFTS], ids=["plain", "drafts"]
-)
-def trained(build_dir, shared, request):
-    flags = [
-        "--device",
-        "cpu",
-        "--threads",
-        1,
-        "--served-model-name",
-        "m",
-        "--max-model-len",
-        1024,
-        "--max-num-seqs",
-        4,
-    ]
-    folder = shared / "models/golden/qwen3.5-tiny"
-    with serving.serve(build_dir, folder, *flags, "--kv-cache-tokens", 4096, *request.param) as server:
+@pytest.fixture(scope="module", params=quick_and_full([3], [0]), ids=["drafts", "plain"])
+def trained(serve_trained, request):
+    with serve_trained(n_drafts=request.param) as server:
         yield server
 
 
@@ -57,18 +41,28 @@ def server(build_dir):
         yield running
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"response_format": FORMAT},
-        {"response_format": {"type": "json_object", "schema": SCHEMA}},
-        {"guided_json": SCHEMA},
-        {"guided_json": json.dumps(SCHEMA)},
-        {"structured_outputs": {"json": SCHEMA, "regex": None, "disable_fallback": False}},
-    ],
-    ids=["json_schema", "llama.cpp", "guided_json", "as text", "structured_outputs"],
-)
-def test_each_spelling_of_a_schema_holds_on_both_routes(trained, client, options):
+SPELLINGS = {
+    "json_schema": {"response_format": FORMAT},
+    "llama.cpp": {"response_format": {"type": "json_object", "schema": SCHEMA}},
+    "guided_json": {"guided_json": SCHEMA},
+    "as text": {"guided_json": json.dumps(SCHEMA)},
+    "structured_outputs": {"structured_outputs": {"json": SCHEMA, "regex": None, "disable_fallback": False}},
+}
+
+
+def test_each_spelling_of_a_schema_starts_the_same_answer(trained):
+    def start(**options):
+        return trained.ask(COMPLETIONS, prompt="x = ", **GREEDY | {"max_tokens": 4}, **options)["choices"][0][
+            "text"
+        ]
+
+    (text,) = {start(**options) for options in SPELLINGS.values()}
+    assert text.startswith("{") and not start().startswith("{")
+
+
+@pytest.mark.parametrize("spelling", quick_and_full([*SPELLINGS][:1], [*SPELLINGS][1:]))
+def test_each_spelling_of_a_schema_holds_on_both_routes(trained, client, spelling):
+    options = SPELLINGS[spelling]
     reply = ask(client, [user("Hello.")], **GREEDY, **options)
     assert reply.reasoning and reply.finish_reason == "stop"
     jsonschema.validate(json.loads(reply.content), SCHEMA)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import requests
+from matrices import quick_and_full
 from mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -174,7 +175,9 @@ def test_model_and_flags_stay_text(machine):
     assert "not closed" in machine.make("serve", "ARGS=--api-key 'x", ok=False)
 
 
-@pytest.mark.parametrize("found", ["no toolkit", "an old toolkit", "no cuBLAS", "no driver"])
+@pytest.mark.parametrize(
+    "found", quick_and_full(["no toolkit", "no driver"], ["an old toolkit", "no cuBLAS"])
+)
 def test_a_hopper_card_gets_the_toolkit(machine, found):
     nvcc = machine.offers_toolkit("13.0")
     machine.gpu("9.0")
@@ -203,7 +206,9 @@ def test_the_toolkit_suits_the_driver_and_a_known_repository_is_not_added_again(
     assert "update it" in machine.make("serve", ok=False)
 
 
-@pytest.mark.parametrize("failing", ["curl", "dpkg", "apt-get", "nothing, yet no nvcc appears"])
+@pytest.mark.parametrize(
+    "failing", quick_and_full(["apt-get"], ["curl", "dpkg", "nothing, yet no nvcc appears"])
+)
 def test_a_failed_toolkit_install_stops_with_the_commands(machine, failing):
     machine.gpu("9.0")
     machine.program(f"bin/{failing}", "exit 1")
@@ -221,7 +226,7 @@ def test_a_hopper_card_is_left_idle_only_on_request(machine):
 
 
 @pytest.mark.parametrize(
-    ("capability", "pci"), [("8.9", "10de 2330"), (None, "10de 20b0"), (None, "8086 2330")]
+    ("capability", "pci"), quick_and_full([("8.9", "10de 2330")], [(None, "10de 20b0"), (None, "8086 2330")])
 )
 def test_other_cards_get_no_toolkit(machine, capability, pci):
     if capability:
@@ -297,10 +302,14 @@ def test_clean_removes_only_a_build_folder(machine):
     assert not machine.build.exists()
 
 
-def test_the_real_binary_serves_the_spare_model_when_the_hub_refuses_the_default(machine, build_dir, smollm2):
+def test_the_real_binary_serves_the_spare_model_when_the_hub_refuses_the_default(
+    machine, build_dir, trained_folder
+):
     machine.program("the build/kaon", f'exec "{build_dir}/kaon" "$@"')
     with MockHub(machine.root) as hub:
-        hub.publish(SPARE, {path.name: path.read_bytes() for path in smollm2.iterdir() if path.is_file()})
+        hub.publish(
+            SPARE, {path.name: path.read_bytes() for path in trained_folder.iterdir() if path.is_file()}
+        )
         machine.variables = {"HF_ENDPOINT": hub.front.url, "HOME": str(machine.root)}
         with machine.start("serve", "ARGS=--port 0 --kv-cache-tokens 8192 --max-num-seqs 2") as process:
             try:

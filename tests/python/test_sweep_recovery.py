@@ -7,7 +7,7 @@ import signal
 import pytest
 from mock_server import Mock
 from serving import growing_limits, wait_until
-from sweeping import children, entry, fixed, is_alive, row
+from sweeping import children, entry, fixed, is_alive, replayed, row
 
 
 def endless(concurrency):
@@ -37,12 +37,12 @@ def concurrencies(results):
 def test_a_failed_point_is_recorded_and_tried_again(sweep):
     late = {"server": {"--chat-template": "./late.jinja"}}
     mistyped = {"server": {"--max-num-seq": 4}}
-    sweep.write(a=entry(fixed(row(1, kaon=late), row(2, kaon=mistyped), row(3)))).run(status=1)
+    sweep.write(a=entry(replayed(row(1, kaon=late), row(2, kaon=mistyped), row(3)))).run(status=1)
     assert "2 of 3 points failed" in sweep.stderr and concurrencies(sweep.read("agg")) == [3]
     missing, unknown = (failure["kaon"] for failure in sweep.read("failed"))
     assert "the server exited with status 1" in missing["error"] and "late.jinja" in missing["error"]
     assert "status 2: unknown option --max-num-seq" in unknown["error"]
-    assert "see `kaon serve --help`" in unknown["server_log"][-1] and unknown["stage"] == "load"
+    assert "see `kaon serve --help`" in unknown["server_log"][-1] and unknown["stage"] == "replay"
     assert "unknown option" in (sweep.out / "report.html").read_text()
 
     (sweep.folder / "late.jinja").write_text("{{ messages[0].content }}")
@@ -64,13 +64,14 @@ def test_an_eval_that_cannot_run_keeps_the_load(sweep):
 
 @pytest.mark.parametrize(("victim", "name"), [(0, "server"), (1, "load")])
 def test_a_child_that_dies_fails_only_its_point(sweep, victim, name):
-    process = sweep.write(a=endless(1), b=entry(fixed(row(2)))).start()
+    process = sweep.write(a=endless(1), b=entry(replayed(row(2)))).start()
     pids = find_children(process, 1)
     # The other one is then deaf to the death, so only the sweep can notice it.
     os.kill(pids[1 - victim], signal.SIGSTOP)
     os.kill(pids[victim], signal.SIGKILL)
     sweep.finish(process, status=1)
     assert sweep.read("failed")[0]["kaon"]["error"].startswith(f"the {name} was ended by signal 9")
+    assert sweep.read("failed")[0]["kaon"]["stage"] == "load"
     assert concurrencies(sweep.read("agg")) == [2] and not any(map(is_alive, pids))
 
 
@@ -97,7 +98,7 @@ def test_a_start_has_a_time_limit(sweep):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGABRT, signal.SIGKILL])
 def test_a_signal_leaves_no_process_and_loses_no_result(sweep, number):
-    process = sweep.write(a=entry(fixed(row(1))), b=endless(2)).start()
+    process = sweep.write(a=entry(replayed(row(1))), b=endless(2)).start()
     pids = find_children(process, 2)
     before = sweep.snapshot()
     assert "another sweep is using" in sweep.run(status=1).stderr
@@ -130,15 +131,15 @@ def test_only_what_changed_runs_again(sweep):
 
 
 def test_a_new_row_does_not_overwrite_the_one_whose_name_it_takes(sweep):
-    (old,) = sweep.write(a=entry(fixed(row(1)))).run().read("agg")
-    sweep.write(a=entry(fixed(row(1, kaon={"server": {"--max-num-seqs": 1}}), row(1)))).run()
+    (old,) = sweep.write(a=entry(replayed(row(1)))).run().read("agg")
+    sweep.write(a=entry(replayed(row(1, kaon={"server": {"--max-num-seqs": 1}}), row(1)))).run()
     assert "1 of 2 points to run" in sweep.stderr
     kept, new = sweep.read("agg")
     assert kept == old and new["recipe_fingerprint"] != old["recipe_fingerprint"]
 
 
 def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(sweep):
-    before = sweep.write(a=entry(fixed(row(1)))).run().snapshot()
+    before = sweep.write(a=entry(replayed(row(1)))).run().snapshot()
     (sweep.folder / "link").symlink_to(sweep.model)
     assert "0 of 1 points to run" in sweep.run("--model", "link").stderr
     assert "was measured with another" in sweep.run("--model", sweep.folder, status=1).stderr
@@ -149,7 +150,7 @@ def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(sweep):
 
 
 def test_two_builds_never_share_a_curve(sweep):
-    before = sweep.write(a=entry(fixed(row(1, 2)))).run("--conc", 1).snapshot()
+    before = sweep.write(a=entry(replayed(row(1, 2)))).run("--conc", 1).snapshot()
     sweep.kaon = shutil.copy(sweep.kaon, sweep.folder)
     assert "0 of 1 points to run" in sweep.run("--conc", 1).stderr
     with open(sweep.kaon, "ab") as binary:

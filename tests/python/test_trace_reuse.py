@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from matrices import quick_and_full
 
 BLOCK = 64
 SLOT_PAGES = 41  # Qwen3.8-27B's
@@ -59,11 +60,7 @@ def in_turns(traces):
 
 @pytest.mark.parametrize(
     ("n_drafts", "as_chat"),
-    [
-        (0, False),
-        (3, True),
-        *(pytest.param(*case, marks=pytest.mark.full) for case in [(3, False), (0, True)]),
-    ],
+    quick_and_full([(3, True)], [(0, False), (3, False), (0, True)]),
 )
 def test_ample_memory_reuses_nearly_all_that_the_ids_allow(build_dir, tmp_path, traces, n_drafts, as_chat):
     job = {"n_pages": AMPLE_PAGES, "n_drafts": n_drafts, "as_chat": as_chat}
