@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { LAZY_BYTES = 1 << 20 };
+enum { LAZY_BYTES = 1 << 20, SLAB_BYTES = 1 << 18 };
 
 struct allocation {
     allocation *next;
@@ -41,6 +41,21 @@ void *cpu_alloc_zeroed(device *d, int64_t bytes) {
     if (made.data)
         as_cpu(d)->allocations = xmemdup(&made, sizeof made);
     return made.data;
+}
+
+void *cpu_alloc_packed(device *d, int64_t bytes) {
+    scratch_space *slab = &as_cpu(d)->slab;
+    bytes = round_up_i64(max_i64(bytes, 1), CACHE_LINE);
+    if (bytes > SLAB_BYTES / 16)
+        return cpu_alloc_zeroed(d, bytes);
+    if (bytes > slab->bytes) {
+        char *data = cpu_alloc_zeroed(d, SLAB_BYTES);
+        if (!data)
+            return NULL;
+        *slab = (scratch_space){data, SLAB_BYTES};
+    }
+    slab->bytes -= bytes;
+    return slab->data + slab->bytes;
 }
 
 static void close_device(device *d) {

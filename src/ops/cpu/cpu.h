@@ -20,6 +20,7 @@ typedef struct {
     device base;
     team *team;
     allocation *allocations;
+    scratch_space slab; /* what cpu_alloc_packed has left */
     scratch_space shared;
     scratch_space per_thread; /* `bytes` for each thread */
     uint64_t n_random_parts;
@@ -88,6 +89,8 @@ static inline void *scratch_of_thread(const cpu_device *cpu, int thread) {
 
 /* backend.c */
 void *cpu_alloc_zeroed(device *d, int64_t bytes);
+/* The same, but aligned only to a cache line, so that small blocks share pages. */
+void *cpu_alloc_packed(device *d, int64_t bytes);
 bool cpu_reserve_scratch(device *d, int64_t shared_bytes, int64_t thread_bytes);
 /* Each op ends with this, for the profile. */
 void cpu_op_done(device *d, const char *name);
@@ -117,6 +120,8 @@ void convert_part(device *d, void *values, void *scales, scaled_format format, c
 
 /* matrix.c */
 matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);
+/* Without the request for huge pages, which would read from the file weights that no step may need. */
+matrix *cpu_load_untouched(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);
 /* `row` counts within the part, and `column` is a multiple of FP8_BLOCK. */
 void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column, int32_t count);
 

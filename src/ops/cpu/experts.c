@@ -35,7 +35,8 @@ expert_matrices *cpu_load_experts(device *d, const matrix_part *parts, int32_t c
         return NULL;
     }
     for (int32_t i = 0; i < count; i++) {
-        const matrix *one = w->each[i] = cpu_load_matrix(d, parts + (int64_t)i * n_parts, n_parts, cols, err);
+        const matrix *one = w->each[i] =
+            cpu_load_untouched(d, parts + (int64_t)i * n_parts, n_parts, cols, err);
         if (!one) {
             error_prefix(err, "expert %d of %d", i, count);
             return NULL;

@@ -1,8 +1,6 @@
 /* The quantised forms of an input: FP32 rows whose values were rounded through E4M3 and their scale. */
 #include "ops/cpu/cpu.h"
 
-enum { VALUES_PER_TASK = 1 << 14 };
-
 activation *cpu_form(activation *rows, feed form) {
     const cpu_rows *own = (const cpu_rows *)rows;
     activation *quantised = form == FEED_FP8 ? own->by_block : form == FEED_FP8_ROW ? own->by_row : NULL;
@@ -28,20 +26,14 @@ void cpu_feed_row(activation *out, unsigned feeds, int32_t row) {
 typedef struct {
     activation *out;
     unsigned feeds;
-    int32_t n_rows, rows_per_task;
 } feed_job;
 
-static void feed_some_rows(const void *context, int task, int thread) {
-    (void)thread;
+static void feed_one_row(const void *context, int32_t row) {
     const feed_job *job = context;
-    int32_t first = task * job->rows_per_task;
-    for (int32_t row = first; row < min_int(first + job->rows_per_task, job->n_rows); row++)
-        cpu_feed_row(job->out, job->feeds, row);
+    cpu_feed_row(job->out, job->feeds, row);
 }
 
 void cpu_feed_rows(device *d, activation *out, unsigned feeds, int32_t n_rows) {
-    if (!(feeds & (FEED_FP8 | FEED_FP8_ROW)) || !d->options.quantises_inputs || n_rows == 0)
-        return;
-    feed_job job = {out, feeds, n_rows, ceil_div(VALUES_PER_TASK, out->width)};
-    parallel_for(d, ceil_div(n_rows, job.rows_per_task), feed_some_rows, &job);
+    if (feeds & (FEED_FP8 | FEED_FP8_ROW) && d->options.quantises_inputs)
+        for_each_row(d, n_rows, out->width, feed_one_row, &(feed_job){out, feeds});
 }

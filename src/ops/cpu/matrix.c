@@ -87,7 +87,7 @@ static cpu_part part_in_format(const matrix_part *from, scaled_format format, in
 }
 
 static void *new_scales(device *d, cpu_part *part, scaled_format format, int32_t cols) {
-    void *scales = cpu_alloc_zeroed(d, scaled_scale_bytes(format, part->rows, cols));
+    void *scales = cpu_alloc_packed(d, scaled_scale_bytes(format, part->rows, cols));
     if (format == SCALED_MXFP4)
         part->group_scales = scales;
     else
@@ -143,12 +143,8 @@ static bool load_part(device *d, cpu_part *part, const matrix_part *from, int32_
     if (!from->weight)
         return load_random(d, part, from, cols);
     scaled_format format = loaded_format(from);
-    if (format == stored_format(from)) {
-        ask_for_huge_pages(from->weight);
-        if (format == SCALED_MXFP4)
-            ask_for_huge_pages(from->scale);
+    if (format == stored_format(from))
         return load_stored_part(d, part, from, cols);
-    }
     cpu_part stored;
     *part = part_in_format(from, format, cols);
     char *values = cpu_alloc_zeroed(d, part->rows * part->row_bytes);
@@ -168,8 +164,8 @@ static feed input_of(const device *d, const matrix_part *part) {
                                                : FEED_PLAIN;
 }
 
-matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {
-    cpu_matrix *w = cpu_alloc_zeroed(d, (int64_t)(sizeof *w + (size_t)n_parts * sizeof *w->parts));
+matrix *cpu_load_untouched(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {
+    cpu_matrix *w = cpu_alloc_packed(d, (int64_t)(sizeof *w + (size_t)n_parts * sizeof *w->parts));
     matrix whole = {.cols = cols, .input = input_of(d, parts)};
     prepare_mxfp4();
     bool loaded = w != NULL;
@@ -187,6 +183,17 @@ matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_
     }
     w->base = whole;
     return &w->base;
+}
+
+matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {
+    for (const matrix_part *part = parts; part < parts + n_parts; part++) {
+        if (!part->weight || loaded_format(part) != stored_format(part))
+            continue;
+        ask_for_huge_pages(part->weight);
+        if (part->type == DT_MXFP4)
+            ask_for_huge_pages(part->scale);
+    }
+    return cpu_load_untouched(d, parts, n_parts, cols, err);
 }
 
 SPECIALISED void widen_run(float *out, const char *data, int32_t count, dtype type, float scale) {
