@@ -30,6 +30,16 @@ device *harness_open(int32_t max_rows, int32_t max_seqs) {
         (device_options){.max_rows = max_rows, .max_seqs = max_seqs, .max_outputs = max_rows});
 }
 
+bool harness_has(size_t op_offset, const char *name) {
+    device *d = harness_open(1, 1);
+    void (*op)(void);
+    memcpy(&op, (const char *)d->ops + op_offset, sizeof op);
+    if (!op)
+        printf("%s lacks %s, so its cases are left out\n", d->name, name);
+    d->ops->close(d);
+    return op != NULL;
+}
+
 void harness_wait(device *d) {
     kaon_error err;
     d->ops->set_fence(d, 0);
@@ -81,6 +91,18 @@ activation *new_rows(device *d, rows_kind kind, int32_t n_rows, int32_t width, c
     d->ops->write_rows(d, rows, values ? values : poison, n_rows);
     free(poison);
     return rows;
+}
+
+float *read_back(device *d, activation *rows, feed form, int32_t n_rows) {
+    float *values = malloc(sizeof(float) * (size_t)n_rows * (size_t)rows->width);
+    d->ops->read_rows(d, values, rows, form, n_rows);
+    harness_wait(d);
+    return values;
+}
+
+void assert_poisoned(const float *values, int32_t count) {
+    for (int32_t i = 0; i < count; i++)
+        assert_true(isnan(values[i]));
 }
 
 char *poisoned_pool(device *d, int64_t bytes) {

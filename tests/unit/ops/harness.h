@@ -12,6 +12,9 @@
 void harness_init(int argc, char **argv);
 device *harness_open_with(device_options options);
 device *harness_open(int32_t max_rows, int32_t max_seqs);
+/* Whether the chosen back end has the op. If not, it says that the op's cases are left out. */
+#define HARNESS_HAS(op) harness_has(offsetof(device_ops, op), #op)
+bool harness_has(size_t op_offset, const char *name);
 /* Waits for the device, and fails the test if it was lost. */
 void harness_wait(device *d);
 
@@ -25,6 +28,9 @@ void *to_device(device *d, const void *host, int64_t bytes);
 void from_device(device *d, void *host, const void *on_device, int64_t bytes);
 /* Holds `values`, or NaN if that is NULL. On CUDA a product of few rows is held as partial sums. */
 activation *new_rows(device *d, rows_kind kind, int32_t n_rows, int32_t width, const float *values);
+/* The caller frees them. */
+float *read_back(device *d, activation *rows, feed form, int32_t n_rows);
+void assert_poisoned(const float *values, int32_t count);
 /* Full of 0xff bytes, which are NaN in every format. */
 char *poisoned_pool(device *d, int64_t bytes);
 

@@ -1,4 +1,4 @@
-/* embed, add_norm and gather. */
+/* The ops that treat each row alone. */
 #include "stored_matrix.h"
 
 #include <math.h>
@@ -8,18 +8,6 @@
 enum { MAX_ROWS = 300 };
 
 static const int32_t row_counts[] = {1, 3, 17, 64, 65, 129, MAX_ROWS};
-
-static float *read_back(device *d, activation *rows, feed form, int32_t n_rows) {
-    float *values = malloc(sizeof(float) * (size_t)n_rows * (size_t)rows->width);
-    d->ops->read_rows(d, values, rows, form, n_rows);
-    harness_wait(d);
-    return values;
-}
-
-static void assert_poisoned(const float *values, int32_t count) {
-    for (int32_t i = 0; i < count; i++)
-        assert_true(isnan(values[i]));
-}
 
 /* The first and the last of `count`, then any. */
 static const int32_t *random_picks(device *d, int32_t picks[MAX_ROWS], int32_t count) {
@@ -173,6 +161,164 @@ static void add_norm_matches_fp64(void **state) {
     }
 }
 
+static void run_take_columns(device *d, const norm_case *c, bool has_norm, int32_t n_rows) {
+    enum { BEFORE = 3, AFTER = 5 };
+    int32_t in_width = BEFORE + c->width + AFTER;
+    float *run = random_rows(1, n_rows, c->width), *weight = random_floats(3, c->width, 1, 0.5f);
+    float *whole = random_floats(0, (int64_t)n_rows * in_width, NAN, 0);
+    for (int64_t row = 0; row < n_rows; row++)
+        memcpy(whole + row * in_width + BEFORE, run + row * c->width, sizeof(float) * (size_t)c->width);
+    column_run in = {new_rows(d, ROWS_PRODUCT, n_rows, in_width, whole), BEFORE, c->width};
+    activation *out = new_rows(d, ROWS_INPUT, n_rows + 1, c->out_width, NULL);
+    rms_norm norm = {to_device(d, weight, c->width * (int64_t)sizeof *weight), 1e-6f};
+    d->ops->take_columns(d, out, c->feeds, c->out_column, &in, has_norm ? &norm : NULL, n_rows);
+
+    float *got = read_back(d, out, FEED_PLAIN, n_rows + 1);
+    if (has_norm)
+        check_norm(d, c, out, run, &(rms_norm){weight, norm.eps}, n_rows);
+    for (int64_t row = 0; !has_norm && row < n_rows; row++)
+        assert_memory_equal(got + row * c->out_width + c->out_column, run + row * c->width,
+                            sizeof(float) * (size_t)c->width);
+    assert_poisoned(got + (int64_t)n_rows * c->out_width, c->out_width);
+    free(run);
+    free(weight);
+    free(whole);
+    free(got);
+}
+
+static void take_columns_copies_or_norms_a_run(void **state) {
+    (void)state;
+    static const norm_case cases[] = {
+        {.width = 1, .out_width = 1, .feeds = FEED_PLAIN},
+        {.width = 45, .out_column = 19, .out_width = 77, .feeds = FEED_PLAIN},
+        {.width = 512, .out_width = 512, .feeds = FEED_PLAIN | FEED_FP8},
+    };
+    device *d = harness_open(MAX_ROWS, 1);
+    for (const norm_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        for (int i = 0; row_counts[i] < MAX_ROWS; i++) {
+            run_take_columns(d, c, false, row_counts[i]);
+            run_take_columns(d, c, true, row_counts[i]);
+        }
+    }
+    d->ops->close(d);
+}
+
+static void run_add_rows(device *d, int32_t width, bool is_gated) {
+    enum { N_ROWS = 70, GATE_WIDTH = 5, GATE_COLUMN = 3 };
+    float *want = random_rows(1, N_ROWS + 1, width), *added = random_rows(2, N_ROWS + 1, width);
+    float *gates = random_floats(3, N_ROWS * GATE_WIDTH, 0, 8);
+    round_through(gates, DT_BF16, N_ROWS * GATE_WIDTH);
+    activation *sum = new_rows(d, ROWS_PRODUCT, N_ROWS + 1, width, want);
+    column_run gate = {new_rows(d, ROWS_PRODUCT, N_ROWS, GATE_WIDTH, gates), GATE_COLUMN, 1};
+    d->ops->add_rows(d, sum, new_rows(d, ROWS_PRODUCT, N_ROWS + 1, width, added), is_gated ? &gate : NULL,
+                     N_ROWS);
+    for (int64_t i = 0; i < (int64_t)N_ROWS * width; i++)
+        want[i] += added[i] / (is_gated ? 1 + exp(-(double)gates[i / width * GATE_WIDTH + GATE_COLUMN]) : 1);
+    float *got = read_back(d, sum, FEED_PLAIN, N_ROWS + 1);
+    /* The sigmoid is off by a few units in the last place. */
+    for (int64_t row = 0; row <= N_ROWS; row++)
+        assert_row_near(d, FEED_PLAIN, got + row * width, want + row * width, width, is_gated ? 1e-6 : 0);
+    free(want);
+    free(added);
+    free(gates);
+    free(got);
+}
+
+static void add_rows_matches_fp64(void **state) {
+    (void)state;
+    static const int32_t widths[] = {7, 44, 2048};
+    device *d = harness_open(MAX_ROWS, 1);
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        run_add_rows(d, widths[i], false);
+        run_add_rows(d, widths[i], true);
+    }
+    d->ops->close(d);
+}
+
+static void exact_mix(float *out, const float *candidates, int count, const float *query, float eps,
+                      int64_t width) {
+    double weights[MAX_BANKED + 1], total = 0;
+    for (int c = 0; c < count; c++) {
+        double squares = 0, score = 0;
+        for (int64_t i = 0; i < width; i++) {
+            double value = candidates[c * width + i];
+            squares += value * value;
+            score += value * query[i];
+        }
+        total += weights[c] = exp(score / sqrt(squares / (double)width + eps));
+    }
+    for (int64_t i = 0; i < width; i++) {
+        double sum = 0;
+        for (int c = 0; c < count; c++)
+            sum += weights[c] / total * candidates[c * width + i];
+        out[i] = (float)sum;
+    }
+}
+
+typedef struct {
+    int32_t width, n_banked;
+    bool banks, has_delta;
+    float query_size; /* about the spread of the scores */
+} mix_case;
+
+static void run_mix_norm(device *d, const mix_case *c, int32_t n_rows) {
+    const int32_t width = c->width, n_vectors = min_int(c->n_banked + 1, MAX_BANKED);
+    const int64_t bank_width = (int64_t)n_vectors * width, row_bytes = width * (int64_t)sizeof(float);
+    float *banked = random_rows(4, n_rows * n_vectors, width), *sums = random_rows(1, n_rows, width);
+    float *added = random_rows(2, n_rows, width), *weight = random_floats(3, width, 1, 0.5f);
+    float *query = random_floats(5, width, 0, c->query_size * sqrtf(3.0f / (float)width));
+    /* The mix's epsilon is not the norm's, so that a swap shows. */
+    residual_mix mix = {new_rows(d, ROWS_PLAIN, n_rows, (int32_t)bank_width, banked), c->n_banked, c->banks,
+                        to_device(d, query, row_bytes), 1e-4f};
+    rms_norm norm = {to_device(d, weight, row_bytes), 1e-5f};
+    activation *residual = new_rows(d, ROWS_PLAIN, n_rows, width, sums);
+    activation *delta = c->has_delta ? new_rows(d, ROWS_PRODUCT, n_rows, width, added) : NULL;
+    activation *out = new_rows(d, ROWS_INPUT, n_rows + 1, width, NULL);
+    d->ops->mix_norm(d, out, FEED_PLAIN, residual, delta, &mix, &norm, n_rows);
+
+    float *got = read_back(d, out, FEED_PLAIN, n_rows + 1),
+          *left = read_back(d, residual, FEED_PLAIN, n_rows);
+    float *bank = read_back(d, mix.bank, FEED_PLAIN, n_rows), *zeros = calloc(1, (size_t)row_bytes);
+    float *candidates = malloc((size_t)((c->n_banked + 1) * row_bytes)), *want = malloc((size_t)row_bytes);
+    for (int64_t row = 0; row < n_rows; row++) {
+        float *sum = sums + row * width;
+        for (int32_t i = 0; delta && i < width; i++)
+            sum[i] += added[row * width + i];
+        const float *own_bank = bank + row * bank_width;
+        const float *kept = c->banks ? own_bank + c->n_banked * (int64_t)width : left + row * width;
+        assert_row_near(d, FEED_PLAIN, kept, sum, width, 0);
+        assert_memory_equal(own_bank, banked + row * bank_width,
+                            (c->banks ? c->n_banked : n_vectors) * row_bytes);
+        if (c->banks)
+            assert_memory_equal(left + row * width, zeros, row_bytes);
+        memcpy(candidates, own_bank, (size_t)(c->n_banked * row_bytes));
+        memcpy(candidates + c->n_banked * (int64_t)width, kept, (size_t)row_bytes);
+        exact_mix(want, candidates, c->n_banked + 1, query, mix.eps, width);
+        exact_norm(want, want, weight, norm.eps, width);
+        /* As for add_norm, and an error in a score, which grows with the query, moves its weight as much. */
+        assert_row_near(d, FEED_PLAIN, got + row * width, want, width, 4e-6 * (1 + c->query_size));
+    }
+    assert_poisoned(got + (int64_t)n_rows * width, width);
+    float *owned[] = {banked, sums, added, weight, query, got, left, bank, zeros, candidates, want};
+    for (int i = 0; i < COUNT_OF(owned); i++)
+        free(owned[i]);
+}
+
+static void mix_norm_matches_fp64(void **state) {
+    (void)state;
+    static const mix_case cases[] = {
+        {256, 0, true, false, 1},    {256, 0, false, true, 1},          {45, 1, false, true, 1},
+        {45, 2, true, true, 2},      {7168, 8, false, true, 2},         {200, MAX_BANKED - 1, true, false, 1},
+        {128, 3, false, false, 100}, {200, MAX_BANKED, false, true, 1},
+    };
+    for (const mix_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        device *d = harness_open(MAX_ROWS, 1);
+        for (int i = 0; row_counts[i] < MAX_ROWS && row_counts[i] * c->width < 1 << 16; i++)
+            run_mix_norm(d, c, row_counts[i]);
+        d->ops->close(d);
+    }
+}
+
 static void cuda_profile_counts_calls(void **state) {
     (void)state;
     enum { N_CALLS = 3, WIDTH = 256 };
@@ -201,5 +347,11 @@ int main(int argc, char **argv) {
         cmocka_unit_test(add_norm_matches_fp64),
         cmocka_unit_test(cuda_profile_counts_calls),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest take[] = {cmocka_unit_test(take_columns_copies_or_norms_a_run)},
+                            add[] = {cmocka_unit_test(add_rows_matches_fp64)},
+                            mix[] = {cmocka_unit_test(mix_norm_matches_fp64)};
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    n_failed += HARNESS_HAS(take_columns) ? cmocka_run_group_tests(take, NULL, NULL) : 0;
+    n_failed += HARNESS_HAS(add_rows) ? cmocka_run_group_tests(add, NULL, NULL) : 0;
+    return n_failed + (HARNESS_HAS(mix_norm) ? cmocka_run_group_tests(mix, NULL, NULL) : 0);
 }

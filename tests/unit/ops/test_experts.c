@@ -1,0 +1,319 @@
+/* load_experts, prepare_mixture and run_experts, on routes that the tests choose. */
+#include "stored_experts.h"
+#include "stored_matrix.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_ROWS = 600 };
+
+#define SITU                                                                                                 \
+    { UNIT_SITU, 1.5f, 2.5f }
+
+typedef struct {
+    dtype type;
+    int32_t n_experts, n_chosen, cols, hidden, width;
+    gated_unit unit;
+    scaled_format online_gate_up, online_down;
+} mixture_case;
+
+static const mixture_case cases[] = {
+    {.type = DT_BF16, .n_experts = 9, .n_chosen = 3, .cols = 45, .hidden = 19, .width = 37, .unit = SITU},
+    {.type = DT_BF16, .n_experts = 70, .n_chosen = 8, .cols = 64, .hidden = 32, .width = 64},
+    {.type = DT_FP8, .n_experts = 5, .n_chosen = 2, .cols = 264, .hidden = 136, .width = 200},
+    {.type = DT_MXFP4, .n_experts = 12, .n_chosen = 4, .cols = 160, .hidden = 96, .width = 160, .unit = SITU},
+    {.type = DT_F16, .n_experts = 3, .n_chosen = 3, .cols = 1100, .hidden = 8, .width = 1100},
+    {.type = DT_F32, .n_experts = 1, .n_chosen = 1, .cols = 3, .hidden = 1, .width = 5},
+};
+
+typedef struct {
+    device *d;
+    stored_experts gate_up, down;
+    mixture_layer layer;
+    activation *in, *out;
+    routes on_device;
+    float *input, *poison, *weights; /* on the host, for MAX_ROWS */
+    int32_t *experts;
+} fixture;
+
+/* Expert 0 is in nearly every row, so that it has far more than any other, and the last is seldom taken. */
+static void draw_experts(int32_t *experts, const mixture_case *c, uint64_t row) {
+    for (int32_t expert = 0, n = 0; n < c->n_chosen; expert++) {
+        float chance = (float)(c->n_chosen - n) / (float)(c->n_experts - expert);
+        if (unit_float(mix64(row * MAX_EXPERTS + (uint64_t)expert)) <
+            (expert ? chance : fmaxf(chance, 0.95f)))
+            experts[n++] = expert;
+    }
+}
+
+static fixture fixture_open(const mixture_case *c, int threads) {
+    device *d = harness_open_with((device_options){.threads = threads,
+                                                   .max_rows = MAX_ROWS,
+                                                   .max_seqs = 1,
+                                                   .quantises_inputs = c->online_gate_up || c->online_down});
+    int64_t n_routes = (int64_t)MAX_ROWS * c->n_chosen;
+    fixture f = {.d = d,
+                 .gate_up = stored_experts_make(
+                     &(experts_shape){c->type, c->online_gate_up, c->n_experts, 2, c->hidden, c->cols}, 1),
+                 .down = stored_experts_make(
+                     &(experts_shape){c->type, c->online_down, c->n_experts, 1, c->width, c->hidden}, 2),
+                 .in = d->ops->new_activation(d, ROWS_INPUT, MAX_ROWS, c->cols),
+                 .out = d->ops->new_activation(d, ROWS_PRODUCT, MAX_ROWS, c->width),
+                 .on_device = {d->ops->alloc(d, n_routes * 4), d->ops->alloc(d, n_routes * 4)},
+                 .input = random_floats(3, (int64_t)MAX_ROWS * c->cols, 0, 3),
+                 .poison = random_floats(0, (int64_t)MAX_ROWS * c->width, NAN, 0),
+                 .weights = random_floats(4, n_routes, 0.6f, 0.5f),
+                 .experts = malloc(sizeof(int32_t) * (size_t)n_routes)};
+    round_through(f.input, DT_BF16, (int64_t)MAX_ROWS * c->cols);
+    for (int64_t row = 0; row < MAX_ROWS; row++)
+        draw_experts(f.experts + row * c->n_chosen, c, (uint64_t)row);
+    stored_experts_load(d, &f.gate_up);
+    stored_experts_load(d, &f.down);
+    f.layer = (mixture_layer){.n_experts = c->n_experts,
+                              .n_chosen = c->n_chosen,
+                              .unit = c->unit,
+                              .gate_up = f.gate_up.loaded,
+                              .down = f.down.loaded};
+    kaon_error err;
+    if (!d->ops->prepare_mixture(d, &f.layer, &err))
+        fail_msg("%s", err.message);
+    return f;
+}
+
+static void fixture_close(fixture *f) {
+    f->d->ops->close(f->d);
+    stored_experts_free(&f->gate_up);
+    stored_experts_free(&f->down);
+    free(f->input);
+    free(f->poison);
+    free(f->weights);
+    free(f->experts);
+}
+
+/* Runs the fixture's rows from `first` on as a batch of their own. The caller frees the result. */
+static float *run(const fixture *f, int64_t first, int32_t n_rows) {
+    device *d = f->d;
+    int64_t k = f->layer.n_chosen, width = f->out->width;
+    int32_t n_guarded = min_int(n_rows + 1, MAX_ROWS);
+    d->ops->write_rows(d, f->in, f->input + first * f->in->width, n_rows);
+    d->ops->write_rows(d, f->out, f->poison, n_guarded);
+    d->ops->copy(d, f->on_device.experts, f->experts + first * k, n_rows * k * 4);
+    d->ops->copy(d, f->on_device.weights, f->weights + first * k, n_rows * k * 4);
+    d->ops->run_experts(d, f->out, f->in, &f->on_device, &f->layer, n_rows);
+    float *got = read_back(d, f->out, FEED_PLAIN, n_guarded);
+    assert_poisoned(got + n_rows * width, (int32_t)((n_guarded - n_rows) * width));
+    return got;
+}
+
+static void check_row(const fixture *f, const float *got, int64_t row) {
+    int32_t width = f->out->width, k = f->layer.n_chosen;
+    double *sum = calloc((size_t)width, sizeof *sum);
+    float *want = malloc(sizeof(float) * (size_t)width);
+    for (int64_t i = row * k; i < (row + 1) * k; i++)
+        add_exact_expert(sum, &f->gate_up, &f->down, &f->layer.unit, f->experts[i], f->weights[i],
+                         f->input + row * f->in->width);
+    for (int32_t i = 0; i < width; i++)
+        want[i] = (float)sum[i];
+    /* Two products and a unit. A GPU rounds the rows between them, to BF16 or for FP8 products to E4M3. */
+    double slack = f->d->kind == DEVICE_CPU ? 1e-5 : f->layer.down->input == FEED_PLAIN ? 0x1p-5 : 0x1p-2;
+    assert_row_near(f->d, FEED_PLAIN, got + row * width, want, width, slack);
+    free(sum);
+    free(want);
+}
+
+/* The last row and every `step`th before it. */
+static void run_and_check(const fixture *f, int32_t n_rows, int step) {
+    float *got = run(f, 0, n_rows);
+    for (int32_t row = n_rows - 1; row >= 0; row -= step)
+        check_row(f, got, row);
+    free(got);
+}
+
+static void matches_fp64(void **state) {
+    (void)state;
+    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        fixture f = fixture_open(c, 0);
+        run_and_check(&f, 1, 1);
+        run_and_check(&f, 17, 1);
+        run_and_check(&f, MAX_ROWS, 11);
+        fixture_close(&f);
+    }
+}
+
+static void takes_every_row_count(void **state) {
+    (void)state;
+    fixture f = fixture_open(&cases[0], 0);
+    for (int32_t n_rows = 1; n_rows <= 64; n_rows++)
+        run_and_check(&f, n_rows, 1);
+    fixture_close(&f);
+}
+
+static void make_padding(const fixture *f, int64_t row) {
+    for (int64_t i = row * f->layer.n_chosen; i < (row + 1) * f->layer.n_chosen; i++) {
+        f->experts[i] = NO_EXPERT;
+        f->weights[i] = NAN;
+    }
+    memset(f->input + row * f->in->width, 0xff, sizeof(float) * (size_t)f->in->width);
+}
+
+static void padding_is_zero_and_broken_rows_fail_alone(void **state) {
+    (void)state;
+    enum { N_ROWS = 9, NAN_INPUT = 2, INFINITE_INPUT = 4, NAN_WEIGHT = 6, PADDING = 0x10b };
+    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases) - 1; c++) {
+        fixture f = fixture_open(c, 0);
+        for (int row = 0; row < N_ROWS; row++)
+            if (PADDING >> row & 1)
+                make_padding(&f, row);
+        f.input[NAN_INPUT * c->cols] = NAN;
+        f.input[INFINITE_INPUT * c->cols] = INFINITY;
+        f.weights[NAN_WEIGHT * c->n_chosen] = NAN;
+        /* The first batch is padding alone. */
+        for (int n_rows = 2; n_rows <= N_ROWS; n_rows++) {
+            float *got = run(&f, 0, n_rows);
+            for (int64_t row = 0; row < n_rows; row++) {
+                for (int32_t i = 0; PADDING >> row & 1 && i < c->width; i++)
+                    assert_true(got[row * c->width + i] == 0);
+                if (row == NAN_INPUT || row == NAN_WEIGHT)
+                    assert_poisoned(got + row * c->width, c->width);
+                else if (row != INFINITE_INPUT && !(PADDING >> row & 1))
+                    check_row(&f, got, row);
+            }
+            free(got);
+        }
+        /* Nothing of it stays behind in the scratch, whose layout changes with the count. */
+        memcpy(f.input, f.input + (int64_t)N_ROWS * c->cols, sizeof(float) * (size_t)c->cols);
+        draw_experts(f.experts, c, 0);
+        memcpy(f.weights, f.weights + (int64_t)N_ROWS * c->n_chosen, sizeof(float) * (size_t)c->n_chosen);
+        run_and_check(&f, 1, 1);
+        fixture_close(&f);
+    }
+}
+
+static void reads_no_expert_that_was_not_chosen(void **state) {
+    (void)state;
+    enum { N_ROWS = 2 };
+    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        fixture f = fixture_open(c, 0);
+        for (int32_t expert = 0; expert < c->n_experts; expert++) {
+            bool is_chosen = false;
+            for (int i = 0; i < N_ROWS * c->n_chosen; i++)
+                is_chosen |= f.experts[i] == expert;
+            if (!is_chosen) {
+                stored_experts_forbid(&f.gate_up, expert);
+                stored_experts_forbid(&f.down, expert);
+            }
+        }
+        run_and_check(&f, N_ROWS, 1);
+        fixture_close(&f);
+    }
+}
+
+static void assert_refused(device *d, mixture_layer layer, const char *cause) {
+    kaon_error err;
+    assert_false(d->ops->prepare_mixture(d, &layer, &err));
+    if (!strstr(err.message, cause))
+        fail_msg("\"%s\" does not say \"%s\"", err.message, cause);
+}
+
+static void refuses_what_does_not_fit_together(void **state) {
+    (void)state;
+    fixture f = fixture_open(&cases[0], 0);
+    mixture_layer bad[] = {f.layer, f.layer, f.layer, f.layer, f.layer};
+    bad[0].n_experts = MAX_EXPERTS + 1;
+    bad[1].n_chosen = 10;
+    bad[2].n_experts = 8;
+    bad[3].down = f.layer.gate_up;
+    bad[4].unit.up_bound = 0;
+    static const char *const causes[] = {"not 4097", "of the 9 experts, not 10", "8 experts has 9", "38 rows",
+                                         "positive"};
+    for (int i = 0; i < COUNT_OF(bad); i++)
+        assert_refused(f.d, bad[i], causes[i]);
+
+    kaon_error err;
+    const matrix_part uneven[] = {{.type = DT_BF16, .rows = 8}, {.type = DT_BF16, .rows = 16}};
+    assert_null(f.d->ops->load_experts(f.d, uneven, 2, 1, 32, &err));
+    assert_non_null(strstr(err.message, "expert 1 differs"));
+    fixture_close(&f);
+}
+
+static void cpu_rows_do_not_depend_on_neighbours_or_threads(void **state) {
+    (void)state;
+    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        fixture whole = fixture_open(c, 1), piece = fixture_open(c, 3);
+        float *want = run(&whole, 0, MAX_ROWS);
+        for (int32_t first = 0, count = 1; first < MAX_ROWS; first += count, count += 1 + count / 2) {
+            count = min_int(count, MAX_ROWS - first);
+            float *got = run(&piece, first, count);
+            assert_memory_equal(got, want + (int64_t)first * c->width,
+                                sizeof(float) * (size_t)count * (size_t)c->width);
+            free(got);
+        }
+        free(want);
+        fixture_close(&whole);
+        fixture_close(&piece);
+    }
+}
+
+static const matrix *load_one(device *d, const stored_experts *s, int64_t expert) {
+    kaon_error err;
+    const matrix *w =
+        d->ops->load_matrix(d, s->parts + expert * s->shape.n_parts, s->shape.n_parts, s->shape.cols, &err);
+    assert_non_null(w);
+    return w;
+}
+
+/* Runs one expert on every row as a dense layer, and adds it to the rows that chose it. */
+static void add_dense_expert(float *sums, const fixture *f, int32_t expert, int32_t n_rows) {
+    device *d = f->d;
+    const matrix *gate_up = load_one(d, &f->gate_up, expert), *down = load_one(d, &f->down, expert);
+    activation *hidden = new_rows(d, ROWS_INPUT, n_rows, down->cols, NULL);
+    d->ops->linear_gated(d, hidden, down->input, new_rows(d, ROWS_PRODUCT, n_rows, gate_up->rows, NULL),
+                         f->in, gate_up, &f->layer.unit, n_rows);
+    d->ops->linear(d, f->out, hidden, down, n_rows);
+    float *result = read_back(d, f->out, FEED_PLAIN, n_rows);
+    for (int64_t visit = 0; visit < (int64_t)n_rows * f->layer.n_chosen; visit++) {
+        int64_t start = visit / f->layer.n_chosen * down->rows;
+        for (int64_t i = start; f->experts[visit] == expert && i < start + down->rows; i++)
+            sums[i] = fmaf(result[i], f->weights[visit], sums[i]);
+    }
+    free(result);
+}
+
+static void cpu_quantised_experts_equal_dense_layers(void **state) {
+    (void)state;
+    enum { N_ROWS = 21 };
+    static const scaled_format formats[][2] = {{SCALED_FP8_ROWS, SCALED_FP8_ROWS},
+                                               {SCALED_FP8_BLOCKS, SCALED_FP8_BLOCKS},
+                                               {SCALED_FP8_BLOCKS, UNSCALED},
+                                               {SCALED_MXFP4, SCALED_FP8_ROWS}};
+    static const feed inputs[N_SCALED_FORMATS] = {FEED_PLAIN, FEED_FP8_ROW, FEED_FP8, FEED_PLAIN};
+    for (int i = 0; i < COUNT_OF(formats); i++) {
+        mixture_case c = {DT_BF16, 4, 3, 256, 160, 72, SITU, formats[i][0], formats[i][1]};
+        fixture f = fixture_open(&c, 0);
+        assert_int_equal(f.layer.gate_up->input, inputs[c.online_gate_up]);
+        assert_int_equal(f.layer.down->input, inputs[c.online_down]);
+        size_t n_values = (size_t)N_ROWS * (size_t)c.width;
+        float *got = run(&f, 0, N_ROWS), *want = calloc(n_values, sizeof *want);
+        for (int32_t expert = 0; expert < c.n_experts; expert++)
+            add_dense_expert(want, &f, expert, N_ROWS);
+        assert_memory_equal(got, want, n_values * sizeof *want);
+        free(got);
+        free(want);
+        fixture_close(&f);
+    }
+}
+
+int main(int argc, char **argv) {
+    harness_init(argc, argv);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(matches_fp64),
+        cmocka_unit_test(takes_every_row_count),
+        cmocka_unit_test(padding_is_zero_and_broken_rows_fail_alone),
+        cmocka_unit_test(reads_no_expert_that_was_not_chosen),
+        cmocka_unit_test(refuses_what_does_not_fit_together),
+        cmocka_unit_test(cpu_rows_do_not_depend_on_neighbours_or_threads),
+        cmocka_unit_test(cpu_quantised_experts_equal_dense_layers),
+    };
+    return HARNESS_HAS(run_experts) ? cmocka_run_group_tests(tests, NULL, NULL) : 0;
+}
