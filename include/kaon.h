@@ -48,7 +48,7 @@ typedef struct {
     int64_t kv_cache_tokens;
     double gpu_memory_utilization;
 
-    const char *method; /* of speculation: mtp */
+    const char *method; /* of speculation: mtp or dspark */
     int32_t num_speculative_tokens;
     const char *draft_model; /* a folder or a hub id */
     const char *draft_revision;
@@ -64,6 +64,8 @@ typedef struct {
 
     const char *reasoning_parser, *tool_call_parser;
     bool parse_quoted_control_tokens;
+
+    const char *index_cache_dtype; /* auto, bf16 or fp8 */
 } kaon_options;
 
 enum {

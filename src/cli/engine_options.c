@@ -34,6 +34,8 @@ static const option rows[] = {
      .help = "float32 (CPU only) keeps activations and every cache in FP32. Default: auto."},
     {"--kv-cache-dtype", "auto|bf16|bfloat16|fp8|fp8_e4m3", OPTION_CHOICE, FIELD(kv_cache_dtype),
      .help = "The format of cached keys and values. Default: auto, which follows --dtype."},
+    {"--index-cache-dtype", "auto|bf16|bfloat16|fp8|fp8_e4m3", OPTION_CHOICE, FIELD(index_cache_dtype),
+     .help = "The format of a sparse indexer's keys. Default: auto, which is fp8 unless --dtype is float32."},
     {"--kv-cache-tokens", "N", OPTION_INT64, FIELD(kv_cache_tokens), .min = 1, .max = INT32_MAX,
      .help = "Pages for exactly N tokens, with slots for states and checkpoints on top. Default: sized from "
              "the memory."},
@@ -66,11 +68,13 @@ static const option rows[] = {
              "LMCACHE_MAX_LOCAL_CPU_SIZE, or SimpleCPUOffloadConnector or OffloadingConnector with "
              "cpu_bytes_to_use."},
 
-    {"--method", "mtp", OPTION_TEXT, FIELD(method), .help = "Speculate with the model's own MTP head."},
+    {"--method", "mtp|dspark", OPTION_TEXT, FIELD(method),
+     .help = "Speculate with the model's own MTP head, or with a DSpark --draft-model."},
     {"--num-speculative-tokens", "K", OPTION_INT, FIELD(num_speculative_tokens), .min = 1, .max = 7,
      .help = "Drafts for each step. Default: 1."},
     {"--draft-model", "MODEL", OPTION_TEXT, FIELD(draft_model),
-     .help = "Take the head from another id or folder. Only the files that hold it are downloaded."},
+     .help = "The id or folder of a DSpark draft, or of a checkpoint to take the MTP head from. Only the "
+             "files that hold the head are downloaded."},
     {"--draft-revision", "REVISION", OPTION_TEXT, FIELD(draft_revision),
      .help = "The revision of --draft-model. Default: main."},
     {"--speculative-config", "JSON", OPTION_TEXT, FIELD(speculative_config),
@@ -105,7 +109,6 @@ static const option rows[] = {
     {"--enable-expert-parallel --enable-dp-attention", NULL, OPTION_REFUSED,
      .help = "Kaon runs on one device"},
     {"--cpu-offload-gb", NULL, OPTION_REFUSED, .help = "weights stay on the device"},
-    {"--index-cache-dtype", NULL, OPTION_REFUSED, .help = "no supported model has a sparse indexer"},
     {"--generation-config --override-generation-config", NULL, OPTION_REFUSED,
      .help = "set sampling in each request, or in the model's generation_config.json"},
     {"--quantization", NULL, OPTION_REFUSED, .help = "weights are used in the checkpoint's own format"},

@@ -35,18 +35,26 @@ bool uses_dummy_weights(const kaon_options *options) {
     return is(options->load_format, "dummy");
 }
 
-static bool read_kv_type(dtype *type, const char *name, dtype automatic, kaon_error *err) {
+typedef struct {
+    const char *field, *flag;
+    dtype automatic;
+} cache_type_option;
+
+static const cache_type_option kv_option = {"kv_cache_dtype", "--kv-cache-dtype", DT_BF16},
+                               index_option = {"index_cache_dtype", "--index-cache-dtype", DT_FP8};
+
+static bool read_cache_type(dtype *type, const char *name, const cache_type_option *option, bool wide,
+                            kaon_error *err) {
     if (is_auto(name))
-        *type = automatic;
+        *type = wide ? DT_F32 : option->automatic;
     else if (is(name, "bf16") || is(name, "bfloat16"))
         *type = DT_BF16;
     else if (is(name, "fp8") || is(name, "fp8_e4m3"))
         *type = DT_FP8;
     else
-        return refuse_field(err, "kv_cache_dtype", "--kv-cache-dtype must be auto, bf16 or fp8, not '%s'",
-                            name);
-    return automatic != DT_F32 || *type == DT_F32 ||
-           refuse_field(err, "kv_cache_dtype", "--dtype float32 keeps every cache in FP32, not in %s", name);
+        return refuse_field(err, option->field, "%s must be auto, bf16 or fp8, not '%s'", option->flag, name);
+    return !wide || *type == DT_F32 ||
+           refuse_field(err, option->field, "--dtype float32 keeps every cache in FP32, not in %s", name);
 }
 
 static bool declare_caches(deployment *p, const kaon_options *o, kaon_error *err) {
@@ -58,12 +66,15 @@ static bool declare_caches(deployment *p, const kaon_options *o, kaon_error *err
     cache_layout *layout = &p->layout;
     layout->decode_rows = 1 + p->speculation.n_drafts;
     layout->max_records = delta_max_records(p->kind, layout->decode_rows);
-    if (!read_kv_type(&layout->kv_type, o->kv_cache_dtype, wide ? DT_F32 : DT_BF16, err))
+    if (!read_cache_type(&layout->kv_type, o->kv_cache_dtype, &kv_option, wide, err) ||
+        !read_cache_type(&layout->index_type, o->index_cache_dtype, &index_option, wide, err))
         return false;
     p->model->ops->declare_caches(p->model, layout);
+    p->ignores_index_type = !layout->costs.top_k && !is_auto(o->index_cache_dtype);
     p->target_layout = *layout;
+    layout->costs = (cache_costs){0};
     const char *draft_type = p->speculation.kv_cache_dtype;
-    if (draft_type && !read_kv_type(&layout->kv_type, draft_type, wide ? DT_F32 : DT_BF16, err))
+    if (draft_type && !read_cache_type(&layout->kv_type, draft_type, &kv_option, wide, err))
         return refuse_within(err, "--speculative-config");
     if (p->drafter)
         p->drafter->declare_caches(p->drafter, layout);
@@ -129,26 +140,39 @@ static bool read_cache_limits(deployment *p, const kaon_options *o, kaon_error *
                   has_state ? "" : "s", to_gib((l->slot_pages + 1) * page_bytes));
 }
 
-static bool create_drafter(deployment *p, kaon_error *err) {
-    if (!p->speculation.n_drafts)
-        return true;
-    if (!p->model->ops->create_mtp)
-        return refuse_field(err, "method", "--method mtp: %s models have no MTP head", p->model->family);
-    p->drafter = p->model->ops->create_mtp(p->model, err);
-    return p->drafter != NULL;
+static char *resolve_draft(const deployment *p, unsigned files, const char *prefix, kaon_error *err) {
+    hub_request request = {.model = p->speculation.model,
+                           .revision = p->speculation.revision,
+                           .files = files,
+                           .only_prefix = prefix,
+                           .beside = p->draft_folder};
+    return hub_resolve(&request, err);
 }
 
-static bool open_draft_model(deployment *p, bool with_weights, kaon_error *err) {
-    const speculation *s = &p->speculation;
-    hub_request request = {.model = s->model,
-                           .revision = s->revision,
-                           .files = HUB_CONFIG | (with_weights ? HUB_WEIGHTS : 0),
-                           .only_prefix = p->model->draft_prefix};
-    char *folder = hub_resolve(&request, err);
-    bool ok = folder && (p->draft_config = checkpoint_read_config(folder, NULL, err)) &&
-              (!with_weights || (p->draft_checkpoint = checkpoint_open(folder, p->model->draft_prefix, err)));
+static bool read_draft_config(deployment *p, kaon_error *err) {
+    return ((p->draft_folder = resolve_draft(p, HUB_CONFIG, NULL, err)) &&
+            (p->draft_config = checkpoint_read_config(p->draft_folder, NULL, err))) ||
+           refuse_within(err, "--draft-model");
+}
+
+static bool open_draft_weights(deployment *p, kaon_error *err) {
+    const char *prefix = p->speculation.method == METHOD_MTP ? p->model->draft_prefix : NULL;
+    char *folder = resolve_draft(p, HUB_WEIGHTS, prefix, err);
+    p->draft_checkpoint = folder ? checkpoint_open(folder, prefix, err) : NULL;
     free(folder);
-    return ok || refuse_within(err, "--draft-model");
+    return p->draft_checkpoint || refuse_within(err, "--draft-model");
+}
+
+static bool create_drafter(deployment *p, kaon_error *err) {
+    const speculation *s = &p->speculation;
+    if (s->method == METHOD_NONE)
+        return true;
+    if (s->method == METHOD_MTP)
+        return (p->drafter = p->model->ops->create_mtp(p->model, err)) &&
+               (!s->model || read_draft_config(p, err));
+    return read_draft_config(p, err) &&
+           ((p->drafter = p->model->ops->create_dspark(p->model, p->draft_config, err)) ||
+            refuse_within(err, "--draft-model"));
 }
 
 /* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */
@@ -190,7 +214,8 @@ static bool bind_all(deployment *p, device *d, kaon_error *err) {
     }
     p->drafter->bind(p->drafter, &b);
     p->draft_weights = b.counts;
-    return !b.failed || refuse_within(err, "the MTP head");
+    return !b.failed ||
+           refuse_within(err, p->speculation.method == METHOD_MTP ? "the MTP head" : "the draft model");
 }
 
 bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, const char *folder,
@@ -204,9 +229,21 @@ bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, con
            create_drafter(p, err) && declare_caches(p, o, err) && read_limits(p, o, err) &&
            read_cache_limits(p, o, err) &&
            (!with_weights || (p->checkpoint = checkpoint_open(folder, NULL, err))) &&
-           (!p->speculation.model || open_draft_model(p, with_weights, err)) && bind_all(p, NULL, err) &&
+           (!p->speculation.model || !with_weights || open_draft_weights(p, err)) && bind_all(p, NULL, err) &&
            (!p->checkpoint || checkpoint_check_all_used(p->checkpoint, err)) &&
            (!p->draft_checkpoint || checkpoint_check_all_used(p->draft_checkpoint, err));
+}
+
+const char *deployment_cpu_only(const kaon_options *options, const json_t *config) {
+    kaon_error later; /* deployment_read will say what is wrong */
+    speculation s;
+    model *m = model_create(config, &later);
+    bool has_dspark = speculation_read(&s, options, &later) && s.method == METHOD_DSPARK;
+    const char *lacking = m && m->cpu_only ? m->cpu_only : has_dspark ? "DSpark" : NULL;
+    speculation_free(&s);
+    if (m)
+        m->ops->free(m);
+    return lacking;
 }
 
 bool deployment_check_host_tier(const deployment *p, kaon_error *err) {
@@ -224,6 +261,8 @@ bool deployment_load(deployment *p, device *d, kaon_error *err) {
     if (p->target_layout.kv_type == DT_FP8 && !p->weights.n_cache_scales)
         log_info(
             "the checkpoint has no scales for an FP8 cache: using 1, so keys and values saturate at 448");
+    if (p->ignores_index_type)
+        log_info("--index-cache-dtype has no effect: %s models have no sparse indexer", p->model->family);
     return bind_all(p, d, err) && d->ops->finish_loading(d, err);
 }
 
@@ -238,6 +277,7 @@ void deployment_free(deployment *p) {
         checkpoint_close(p->draft_checkpoint);
     json_decref(p->config);
     json_decref(p->draft_config);
+    free(p->draft_folder);
     speculation_free(&p->speculation);
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     drafter *drafter; /* or NULL */
     speculation speculation;
     cache_options cache;
-    cache_layout target_layout, layout; /* without and with the drafter's share */
+    cache_layout target_layout, layout; /* without and with the drafter's share; the costs are its own */
     weight_counts weights, draft_weights;
     step_limits limits; /* the pool's fields and max_words are set by deployment_fit */
     int32_t threads;
@@ -20,7 +20,12 @@ typedef struct {
     bool length_is_chosen;                     /* by the user, so it may not shrink to fit */
     checkpoint *checkpoint, *draft_checkpoint; /* NULL for dummies, and for a head in the same checkpoint */
     json_t *config, *draft_config;
+    char *draft_folder;
+    bool ignores_index_type;
 } deployment;
+
+/* NULL, or what the model or the options need that the CUDA back end lacks. */
+const char *deployment_cpu_only(const kaon_options *options, const json_t *config);
 
 /* Checks the options and, unless `folder` is NULL or the weights are dummies, every tensor's name and shape.
  * Call deployment_free whatever the result. */

@@ -43,32 +43,62 @@ ceilings cpu_ceilings(int32_t threads) {
                       INFINITY};
 }
 
+static double product_seconds(const ceilings *c, double bytes, double n_rows, int64_t fp8_values,
+                              int64_t wide_values) {
+    return fmax(bytes / c->read_bytes_per_second,
+                2 * n_rows * ((double)fp8_values / c->fp8_flops + (double)wide_values / c->bf16_flops));
+}
+
+/* Only the experts that some row chooses are read. Rows are taken to choose evenly, and each on its own. */
 static double body_seconds(const weight_counts *w, const ceilings *c, double n_rows) {
-    return fmax(
-        (double)w->body_bytes / c->read_bytes_per_second,
-        2 * n_rows *
-            ((double)w->body_fp8_values / c->fp8_flops + (double)w->body_wide_values / c->bf16_flops));
+    double touched = 1 - pow(1 - w->chosen_share, n_rows);
+    return product_seconds(c, (double)w->body_bytes, n_rows, w->body_fp8_values, w->body_wide_values) +
+           product_seconds(c, touched * (double)w->expert_bytes, n_rows * w->chosen_share,
+                           w->expert_fp8_values, w->expert_wide_values);
 }
 
 static double head_seconds(const weight_counts *w, const ceilings *c, double n_rows) {
-    return fmax((double)w->head_bytes / c->read_bytes_per_second,
-                2 * n_rows * (double)w->head_values / c->bf16_flops);
+    return product_seconds(c, (double)w->head_bytes, n_rows, 0, w->head_values);
+}
+
+/* One sequence's rows read each key once between them. At best they also choose the same keys. */
+static double cache_seconds(const cache_costs *costs, const ceilings *c, int32_t n_rows, double context) {
+    double n_chosen = fmin(context, costs->top_k);
+    double page_bytes =
+        (double)costs->dense.page_bytes * context + (double)costs->sparse.page_bytes * n_chosen;
+    double flops =
+        (double)costs->dense.decode_flops * context + (double)costs->sparse.decode_flops * n_chosen;
+    double index_flops = context > costs->top_k ? (double)costs->index_flops * context : 0;
+    return 2 * (double)costs->state_bytes / c->read_bytes_per_second +
+           fmax(page_bytes / PAGE_TOKENS / c->read_bytes_per_second,
+                n_rows * (flops / c->bf16_flops + index_flops / c->fp8_flops));
+}
+
+static double draft_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context) {
+    int32_t n_drafts = p->limits.n_drafts;
+    int32_t n_passes = p->drafter->drafts_a_block ? 1 : n_drafts, n_rows = n_drafts / n_passes;
+    double pass = body_seconds(&p->draft_weights, c, n_seqs * n_rows) +
+                  head_seconds(&p->weights, c, n_seqs * n_rows) +
+                  n_seqs * cache_seconds(&p->layout.costs, c, n_rows, context);
+    return n_passes * pass + n_drafts * head_seconds(&p->draft_weights, c, n_seqs);
 }
 
 double floor_decode_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context) {
-    int32_t n_drafts = p->limits.n_drafts, n_rows = n_seqs * (1 + n_drafts);
-    int64_t page_bytes =
-        p->target_layout.page_bytes + n_drafts * (p->layout.page_bytes - p->target_layout.page_bytes);
-    double cache_bytes = 2.0 * (double)p->layout.state_bytes + (double)page_bytes * context / PAGE_TOKENS;
-    double draft = body_seconds(&p->draft_weights, c, n_seqs) + head_seconds(&p->weights, c, n_seqs);
-    return body_seconds(&p->weights, c, n_rows) + head_seconds(&p->weights, c, n_rows) + n_drafts * draft +
-           n_seqs * cache_bytes / c->read_bytes_per_second;
+    int32_t decode_rows = 1 + p->limits.n_drafts, n_rows = n_seqs * decode_rows;
+    return body_seconds(&p->weights, c, n_rows) + head_seconds(&p->weights, c, n_rows) +
+           n_seqs * cache_seconds(&p->target_layout.costs, c, decode_rows, context) +
+           (p->drafter ? draft_seconds(p, c, n_seqs, context) : 0);
 }
 
 double floor_prefill_seconds(const deployment *p, const ceilings *c, int32_t n_tokens) {
-    double causal_pairs = (double)n_tokens * n_tokens / 2;
-    return body_seconds(&p->weights, c, n_tokens) +
-           causal_pairs * (double)p->target_layout.attention_flops / c->bf16_flops;
+    const cache_costs *costs = &p->target_layout.costs;
+    double pairs = (double)n_tokens * n_tokens / 2, n_first = fmin(n_tokens, costs->top_k);
+    double first_pairs = n_first * n_first / 2,
+           chosen_pairs = first_pairs + (n_tokens - n_first) * costs->top_k;
+    double flops =
+        pairs * (double)costs->dense.prefill_flops + chosen_pairs * (double)costs->sparse.prefill_flops;
+    return body_seconds(&p->weights, c, n_tokens) + flops / c->bf16_flops +
+           (pairs - first_pairs) * (double)costs->index_flops / c->fp8_flops;
 }
 
 double floor_output_rate(const deployment *p, const ceilings *c, const floor_load *load) {

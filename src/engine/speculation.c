@@ -25,7 +25,7 @@ static bool is_one_of(const char *word, const char *const *words, int n_words) {
 
 /* vLLM has had a name for each family's head. */
 static const char *canonical_method(const char *method) {
-    static const char *const aliases[] = {"qwen3_5_mtp", "qwen3_next_mtp"};
+    static const char *const aliases[] = {"qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "glm4_moe_mtp"};
     return method && is_one_of(method, aliases, COUNT_OF(aliases)) ? "mtp" : method;
 }
 
@@ -141,9 +141,13 @@ bool speculation_read(speculation *s, const kaon_options *o, kaon_error *err) {
         return false;
     if (!all.method)
         return check_without_method(&all, o->spec_decode_acceptance_rate, err);
-    if (strcmp(all.method, "mtp") != 0)
-        return refuse_field(err, "method", "the method of speculation is '%s', and only mtp is supported",
+    if (strcmp(all.method, "mtp") != 0 && strcmp(all.method, "dspark") != 0)
+        return refuse_field(err, "method",
+                            "the method of speculation is '%s', and only mtp and dspark are supported",
                             all.method);
+    s->method = strcmp(all.method, "mtp") == 0 ? METHOD_MTP : METHOD_DSPARK;
+    if (s->method == METHOD_DSPARK && !all.model)
+        return refuse_field(err, "draft_model", "--method dspark needs --draft-model");
     if (all.revision && !all.model)
         return refuse_field(err, "draft_revision", "a draft revision needs --draft-model");
     s->n_drafts = max_int(all.n_drafts, 1);
@@ -160,8 +164,9 @@ void speculation_free(speculation *s) {
 
 void speculation_log(const speculation *s) {
     if (s->n_drafts)
-        log_info("speculation: MTP with %d draft%s a step, head from %s", s->n_drafts,
-                 s->n_drafts > 1 ? "s" : "", s->model ? s->model : "the model");
+        log_info("speculation: %s with %d draft%s a step, head from %s",
+                 s->method == METHOD_MTP ? "MTP" : "DSpark", s->n_drafts, s->n_drafts > 1 ? "s" : "",
+                 s->model ? s->model : "the model");
     if (s->forced_length == 0)
         return;
     buffer rates = {0};

@@ -2,7 +2,10 @@
 #pragma once
 #include "base/json.h"
 
+typedef enum { METHOD_NONE, METHOD_MTP, METHOD_DSPARK } speculation_method;
+
 typedef struct {
+    speculation_method method;
     int32_t n_drafts;                              /* 0 without speculation */
     float forced_length;                           /* 0 for real acceptance */
     const char *model, *revision, *kv_cache_dtype; /* the draft's, or NULL for the target's */

@@ -5,3 +5,6 @@
 model *llama_create(const json_t *config, const json_t *text, kaon_error *err);
 model *qwen3_create(const json_t *config, const json_t *text, kaon_error *err);
 model *qwen3_5_create(const json_t *config, const json_t *text, kaon_error *err);
+model *qwen3_5_moe_create(const json_t *config, const json_t *text, kaon_error *err);
+model *kimi_create(const json_t *config, const json_t *text, kaon_error *err);
+model *glm_create(const json_t *config, const json_t *text, kaon_error *err);

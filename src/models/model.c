@@ -11,6 +11,11 @@ static const struct {
     {"qwen3", qwen3_create},
     {"qwen3_5", qwen3_5_create},
     {"qwen3_5_text", qwen3_5_create},
+    {"qwen3_5_moe", qwen3_5_moe_create},
+    {"qwen3_5_moe_text", qwen3_5_moe_create},
+    {"kimi_linear", kimi_create},
+    {"kimi_k3", kimi_create},
+    {"glm_moe_dsa", glm_create},
 };
 
 const json_t *model_quantisation(const json_t *config) {
@@ -33,7 +38,9 @@ static model *create_family(const json_t *config, kaon_error *err) {
         return m;
     }
     error_set(err, KAON_INVALID, "",
-              "model_type is '%s', and the supported ones are qwen3_5, qwen3 and llama", type);
+              "model_type is '%s', and the supported ones are qwen3_5, qwen3_5_moe, kimi_k3, kimi_linear, "
+              "glm_moe_dsa, qwen3 and llama",
+              type);
     return NULL;
 }
 

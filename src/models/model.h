@@ -3,13 +3,26 @@
 #pragma once
 #include "models/binder.h"
 
+/* The bytes of a page that are read, and the operations of one query on one key. */
+typedef struct {
+    int64_t page_bytes, prefill_flops, decode_flops;
+} attention_cost;
+
+/* For floors, summed over the layers. */
+typedef struct {
+    int64_t state_bytes;   /* the recurrent state alone */
+    attention_cost dense;  /* over every key; the indexers' bytes count here */
+    attention_cost sparse; /* over `top_k` keys at most */
+    int64_t index_flops;
+    int32_t top_k; /* 0 without an indexer */
+} cache_costs;
+
 /* Layers claim their share of a page or a slot by growing its size. */
 typedef struct {
-    dtype kv_type;
+    dtype kv_type, index_type;
     int32_t decode_rows, max_records;
     int64_t page_bytes, slot_bytes;
-    /* For floors: the recurrent state alone, and attention's operations for one query on one key. */
-    int64_t state_bytes, attention_flops;
+    cache_costs costs;
 } cache_layout;
 
 typedef struct model model;
@@ -23,8 +36,10 @@ typedef struct {
     /* Folds the slot's first n_records into its states. */
     void (*fold_records)(model *m, device *d, char *slot, int32_t n_records);
     void (*free)(model *m);
-    /* The family's own multi-token-prediction head; NULL in a family without one. */
+    /* The family's own multi-token-prediction head, if it has one. */
     drafter *(*create_mtp)(model *m, kaon_error *err);
+    /* A block drafter, from the config of its own checkpoint. */
+    drafter *(*create_dspark)(model *m, const json_t *config, kaon_error *err);
 } model_ops;
 
 struct model {
@@ -32,6 +47,7 @@ struct model {
     const char *family;
     int32_t vocab_size, max_positions;
     const char *draft_prefix; /* of the tensors that only a drafter uses, or NULL */
+    const char *cpu_only;     /* NULL, or what it needs that the CUDA back end lacks */
     activation *logits;
 };
 
@@ -43,7 +59,19 @@ struct drafter {
     /* Runs after RULE_ACCEPT: brings its caches up to the step's rows, then fills each seat's drafts. */
     void (*draft)(drafter *dr, device *d, const step_tables *t, int32_t n_drafts);
     void (*free)(drafter *dr);
+    bool drafts_a_block; /* in one pass, where others take one for each draft */
+    bool has_confidence; /* it can fill t->confidences */
 };
+
+static inline void two_products(device *d, activation *out, activation *second_out, activation *in,
+                                const matrix *w, const matrix *second_w, int32_t n_rows) {
+    if (d->ops->linear_pair) {
+        d->ops->linear_pair(d, out, second_out, in, w, second_w, n_rows);
+        return;
+    }
+    d->ops->linear(d, out, in, w, n_rows);
+    d->ops->linear(d, second_out, in, second_w, n_rows);
+}
 
 /* Reads config.json's contents, and refuses a family or a setting that we cannot honour. */
 model *model_create(const json_t *config, kaon_error *err);

@@ -20,7 +20,14 @@ typedef struct {
 } seat;
 
 /* Integer bookkeeping between the ops; step_rules.h defines each rule once for all back ends. */
-typedef enum { RULE_BEGIN_STEP, RULE_ACCEPT, RULE_BEGIN_DRAFTS, RULE_TAKE_DRAFT } step_rule;
+typedef enum {
+    RULE_BEGIN_STEP,
+    RULE_ACCEPT,
+    RULE_BEGIN_DRAFTS,
+    RULE_TAKE_DRAFT,
+    RULE_BEGIN_BLOCK,
+    RULE_TAKE_BLOCK_DRAFT
+} step_rule;
 
 typedef struct {
     batch step;
@@ -34,6 +41,11 @@ typedef struct {
     int32_t *next_tokens; /* [step.n_rows] the token after each row */
     int32_t draft_index;  /* for RULE_TAKE_DRAFT */
     float forced_length;  /* 0, or the mean number of rows that a decode keeps whatever its drafts are */
+    /* For a drafter of blocks: a row for each draft of each sequence. All but a block's first hold
+     * mask_token. */
+    batch block;
+    int32_t mask_token;
+    float *confidences; /* NULL, or like next_drafts: the chance that a draft stands if those before it do */
 } step_tables;
 
 typedef struct {
@@ -136,6 +148,9 @@ typedef struct {
                          const rms_norm *n, int32_t n_rows);
     /* sum += extra, times the sigmoid of the one column of `gate` unless that is NULL. */
     void (*add_rows)(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows);
+    /* out[row * stride] = sigmoid(the row's one column + *bias) */
+    void (*write_sigmoids)(device *d, float *out, int32_t stride, activation *in, const float *bias,
+                           int32_t n_rows);
     /* add_norm, but it takes the norm of the mix. */
     void (*mix_norm)(device *d, activation *out, unsigned feeds, activation *residual, activation *delta,
                      const residual_mix *mix, const rms_norm *n, int32_t n_rows);
@@ -189,8 +204,9 @@ struct device {
     device_options options;
 };
 
-/* "auto" takes a Hopper GPU, or says why not and takes the CPU. "cuda" fails with that reason. */
-bool device_choose(device_kind *kind, const char *name, kaon_error *err);
+/* "auto" takes a Hopper GPU, or says why not and takes the CPU. "cuda" fails with that reason. `cpu_only` is
+ * NULL, or names something needed that the CUDA back end lacks. */
+bool device_choose(device_kind *kind, const char *name, const char *cpu_only, kaon_error *err);
 device *device_open(device_kind kind, const device_options *options, kaon_error *err);
 
 /* The CPU folds records at every step, which keeps its sums in one order. CUDA rewrites a state seldom. */

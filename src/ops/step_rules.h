@@ -169,6 +169,28 @@ PORTABLE void rule_take_draft(const step_tables *t, int index) {
     t->drafts.positions[index] = ++seq->position;
 }
 
+/* A block starts with the newest token, which the target has yet to run. The draft batch then walks along it:
+ * its token is the one before the next draft, and its output row is that draft's row. */
+PORTABLE void rule_begin_block(const step_tables *t, int index) {
+    rule_begin_drafts(t, index);
+    step_seq seq = t->drafts.seqs[index];
+    t->drafts.tokens[index] = t->next_tokens[t->drafts.output_rows[index]];
+    seq.position++;
+    seq.n_rows = t->block.decode_rows;
+    t->drafts.output_rows[index] = seq.first_row = index * seq.n_rows;
+    t->block.seqs[index] = seq;
+    for (int i = 0; i < seq.n_rows; i++) {
+        t->block.tokens[seq.first_row + i] = i ? t->mask_token : t->drafts.tokens[index];
+        t->block.positions[seq.first_row + i] = seq.position + i;
+        t->block.row_seqs[seq.first_row + i] = index;
+    }
+}
+
+PORTABLE void rule_take_block_draft(const step_tables *t, int index) {
+    rule_take_draft(t, index);
+    t->drafts.output_rows[index]++;
+}
+
 PORTABLE void rule_apply(step_rule rule, const step_tables *t, int index, int phase, int lane, int n_lanes) {
     if (rule == RULE_BEGIN_STEP)
         rule_begin_step(t, index, phase, lane, n_lanes);
@@ -178,4 +200,8 @@ PORTABLE void rule_apply(step_rule rule, const step_tables *t, int index, int ph
         rule_begin_drafts(t, index);
     else if (rule == RULE_TAKE_DRAFT && phase == 0 && lane == 0)
         rule_take_draft(t, index);
+    else if (rule == RULE_BEGIN_BLOCK && phase == 0 && lane == 0)
+        rule_begin_block(t, index);
+    else if (rule == RULE_TAKE_BLOCK_DRAFT && phase == 0 && lane == 0)
+        rule_take_block_draft(t, index);
 }

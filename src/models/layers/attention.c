@@ -6,8 +6,6 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { MAX_HEADS = 1024 };
-
 bool attention_read_config(attention_config *c, const json_t *text, int32_t hidden, int32_t max_positions,
                            kaon_error *err) {
     if (!config_size(text, "num_attention_heads", MAX_HEADS, &c->n_heads, err))
@@ -37,8 +35,12 @@ void attention_declare_cache(attention_block *block, const attention_config *c, 
         .kv_type = layout->kv_type,
         .page_offset = layout->page_bytes,
     };
-    layout->page_bytes += attention_page_bytes(c->n_kv_heads, c->head_dim, dtype_bytes(layout->kv_type));
-    layout->attention_flops += (int64_t)4 * c->n_heads * c->head_dim;
+    int64_t bytes = attention_page_bytes(c->n_kv_heads, c->head_dim, dtype_bytes(layout->kv_type));
+    int64_t flops = (int64_t)4 * c->n_heads * c->head_dim;
+    layout->page_bytes += bytes;
+    layout->costs.dense.page_bytes += bytes;
+    layout->costs.dense.prefill_flops += flops;
+    layout->costs.dense.decode_flops += flops;
 }
 
 static int32_t query_width(const attention_config *c) {
@@ -73,7 +75,7 @@ void attention_bind(attention_block *block, binder *b, const attention_config *c
         core->q_norm = bind_norm(b, "self_attn.q_norm.weight", c->head_dim, style);
         core->k_norm = bind_norm(b, "self_attn.k_norm.weight", c->head_dim, style);
     }
-    core->inv_freq = bind_upload(b, xmemdup(c->rope.inv_freq, sizeof c->rope.inv_freq), c->rope.dim / 2);
+    core->inv_freq = rope_bind(b, &c->rope);
     core->k_scale = bind_cache_scale(b, block, 'k');
     core->v_scale = bind_cache_scale(b, block, 'v');
     if (b->device && !b->failed)

@@ -2,8 +2,11 @@
 #pragma once
 #include "base/json.h"
 
+enum { MAX_HEADS = 1024 };
+
 /* From 1 to `max`. It may be absent only if *out already holds a default. */
 bool config_size(const json_t *config, const char *key, int32_t max, int32_t *out, kaon_error *err);
 /* Settings of which we support one value; they may be absent. */
 bool config_expect_flag(const json_t *config, const char *key, bool supported, kaon_error *err);
 bool config_expect_size(const json_t *config, const char *key, int32_t supported, kaon_error *err);
+bool config_expect_text(const json_t *config, const char *key, const char *supported, kaon_error *err);

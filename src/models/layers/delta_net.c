@@ -5,8 +5,6 @@
 
 #include <math.h>
 
-enum { MAX_HEADS = 1024 };
-
 bool delta_read_config(delta_config *c, const json_t *text, kaon_error *err) {
     if (!config_size(text, "linear_num_key_heads", MAX_HEADS, &c->n_key_heads, err) ||
         !config_size(text, "linear_num_value_heads", MAX_HEADS, &c->n_value_heads, err) ||
@@ -33,30 +31,41 @@ static int64_t claim_floats(cache_layout *layout, int64_t count) {
     return offset;
 }
 
-void delta_declare_cache(delta_block *block, const delta_config *c, cache_layout *layout) {
-    delta_layer *core = &block->core;
-    int64_t state_floats = (int64_t)value_width(c) * DELTA_HEAD;
-    *core = (delta_layer){
-        .n_key_heads = c->n_key_heads,
-        .n_value_heads = c->n_value_heads,
-        .max_records = layout->max_records,
-        .n_conv_rows = DELTA_CONV - 1 + layout->decode_rows,
-    };
+void delta_claim_slot(delta_layer *core, cache_layout *layout) {
+    delta_config heads = {core->n_key_heads, core->n_value_heads};
+    int64_t state_floats = (int64_t)value_width(&heads) * DELTA_HEAD;
+    core->max_records = layout->max_records;
+    core->n_conv_rows = DELTA_CONV - 1 + layout->decode_rows;
     core->state_offset = claim_floats(layout, state_floats);
-    core->records_offset =
-        claim_floats(layout, (int64_t)c->n_value_heads * core->max_records * DELTA_RECORD_FLOATS);
-    core->conv_offset = claim_floats(layout, (int64_t)core->n_conv_rows * conv_channels(c));
-    layout->state_bytes += state_floats * (int64_t)sizeof(float);
+    core->records_offset = claim_floats(layout, (int64_t)core->n_value_heads * core->max_records *
+                                                    delta_record_floats(core->by_channel));
+    core->conv_offset = claim_floats(layout, (int64_t)core->n_conv_rows * conv_channels(&heads));
+    layout->costs.state_bytes += state_floats * (int64_t)sizeof(float);
+}
+
+void delta_declare_cache(delta_block *block, const delta_config *c, cache_layout *layout) {
+    block->core = (delta_layer){.n_key_heads = c->n_key_heads, .n_value_heads = c->n_value_heads};
+    delta_claim_slot(&block->core, layout);
 }
 
 /* Stored channel by channel, and used tap by tap. */
-static const float *bind_conv(binder *b, int32_t channels) {
-    float *stored = bind_floats(b, "linear_attn.conv1d.weight", channels, DELTA_CONV, 0, 0.8f);
+const float *delta_bind_conv(binder *b, const char *const *names, int n_names, int32_t channels_each) {
+    int32_t channels = n_names * channels_each;
     float *taps = xmalloc(sizeof *taps * (size_t)channels * DELTA_CONV);
-    for (int i = 0; b->device && i < channels * DELTA_CONV; i++)
-        taps[i % DELTA_CONV * channels + i / DELTA_CONV] = stored[i];
-    free(stored);
+    for (int part = 0; part < n_names; part++) {
+        float *stored = bind_floats(b, names[part], channels_each, DELTA_CONV, 0, 0.8f);
+        for (int i = 0; b->device && i < channels_each * DELTA_CONV; i++)
+            taps[i % DELTA_CONV * channels + part * channels_each + i / DELTA_CONV] = stored[i];
+        free(stored);
+    }
     return bind_upload(b, taps, (int64_t)channels * DELTA_CONV);
+}
+
+const float *delta_bind_rates(binder *b, const char *name, int32_t count) {
+    float *rates = bind_floats(b, name, count, 1, -2, 2);
+    for (int i = 0; i < count; i++)
+        rates[i] = -expf(rates[i]);
+    return bind_upload(b, rates, count);
 }
 
 void delta_bind(delta_block *block, binder *b, const delta_config *c, int32_t hidden, float eps) {
@@ -69,12 +78,9 @@ void delta_bind(delta_block *block, binder *b, const delta_config *c, int32_t hi
     block->gates = bind_stacked(b, WEIGHT_WIDE, gates, COUNT_OF(gates), hidden);
     block->out = bind_matrix(b, WEIGHT_QUANTISED, "linear_attn.out_proj", hidden, value_width(c));
 
-    float *decay_rate = bind_floats(b, "linear_attn.A_log", heads, 1, -2, 2);
-    for (int i = 0; i < heads; i++)
-        decay_rate[i] = -expf(decay_rate[i]);
-    core->decay_rate = bind_upload(b, decay_rate, heads);
+    core->decay_rate = delta_bind_rates(b, "linear_attn.A_log", heads);
     core->dt_bias = bind_upload(b, bind_floats(b, "linear_attn.dt_bias", heads, 1, -1, 1), heads);
-    core->conv = bind_conv(b, conv_channels(c));
+    core->conv = delta_bind_conv(b, (const char *[]){"linear_attn.conv1d.weight"}, 1, conv_channels(c));
     /* The one norm of these models that is not zero-centred. */
     core->out_norm = bind_norm(b, "linear_attn.norm.weight", DELTA_HEAD, (norm_style){.eps = eps});
     if (b->device && !b->failed)
@@ -91,12 +97,7 @@ delta_scratch delta_bind_scratch(binder *b, const delta_config *c) {
 
 void delta_forward(device *d, activation *out, activation *in, const delta_block *block,
                    const delta_scratch *s, const batch *b) {
-    if (d->ops->linear_pair) {
-        d->ops->linear_pair(d, s->qkvz, s->gates, in, block->qkvz, block->gates, b->n_rows);
-    } else {
-        d->ops->linear(d, s->qkvz, in, block->qkvz, b->n_rows);
-        d->ops->linear(d, s->gates, in, block->gates, b->n_rows);
-    }
+    two_products(d, s->qkvz, s->gates, in, block->qkvz, block->gates, b->n_rows);
     d->ops->delta_net(d, s->mixed, block->out->input, s->qkvz, s->gates, &block->core, b);
     d->ops->linear(d, out, s->mixed, block->out, b->n_rows);
 }

@@ -21,3 +21,10 @@ void delta_bind(delta_block *block, binder *b, const delta_config *c, int32_t hi
 delta_scratch delta_bind_scratch(binder *b, const delta_config *c);
 void delta_forward(device *d, activation *out, activation *in, const delta_block *block,
                    const delta_scratch *s, const batch *b);
+
+/* Shared with Kimi Delta Attention. *core has its heads and its kind, and gets its places in the slot. */
+void delta_claim_slot(delta_layer *core, cache_layout *layout);
+/* The tensors' channels follow each other. */
+const float *delta_bind_conv(binder *b, const char *const *names, int n_names, int32_t channels_each);
+/* -exp of the tensor's values. */
+const float *delta_bind_rates(binder *b, const char *name, int32_t count);

@@ -5,7 +5,8 @@
 typedef struct {
     drafter base;
     const decoder *target;
-    rms_norm embedding_norm, hidden_norm, last_norm;
+    rms_norm embedding_norm, hidden_norm;
+    residual_site last_site;
     const matrix *fc;
     const screen *screen; /* or NULL */
     decoder_layer layer;
@@ -14,38 +15,44 @@ typedef struct {
 
 static void declare_caches(drafter *base, cache_layout *layout) {
     mtp_head *h = (mtp_head *)base;
-    attention_declare_cache(&h->layer.attention, &h->target->config.attention, layout);
+    mixer_declare_cache(&h->layer.mixer, &h->target->config.mixer, layout);
 }
 
 static void bind(drafter *base, binder *b) {
     mtp_head *h = (mtp_head *)base;
     const decoder_config *c = &h->target->config;
-    bind_scope(b, MTP_PREFIX);
-    h->fc = bind_matrix(b, WEIGHT_WIDE, "fc", c->hidden, 2 * c->hidden);
-    h->embedding_norm = bind_norm(b, "pre_fc_norm_embedding.weight", c->hidden, c->norm);
-    h->hidden_norm = bind_norm(b, "pre_fc_norm_hidden.weight", c->hidden, c->norm);
-    h->last_norm = bind_norm(b, "norm.weight", c->hidden, c->norm);
-    bind_scope(b, MTP_PREFIX "layers.0.");
+    const mtp_config *names = &c->mtp;
+    bind_scope(b, "%s", names->prefix);
+    h->fc = bind_matrix(b, WEIGHT_WIDE, names->joiner, c->hidden, 2 * c->hidden);
+    h->embedding_norm = bind_norm(b, names->embedding_norm, c->hidden, c->norm);
+    h->hidden_norm = bind_norm(b, names->hidden_norm, c->hidden, c->norm);
+    h->last_site.norm = bind_norm(b, names->last_norm, c->hidden, c->norm);
+    bind_scope(b, "%s%s", names->prefix, names->layer);
     decoder_layer_bind(&h->layer, b, c);
     h->screen = bind_screen(b, h->target->head, c->vocab_size, c->hidden);
     h->joined = bind_rows(b, ROWS_INPUT, b->sizes.max_rows, 2 * c->hidden);
     h->residual = bind_rows(b, ROWS_PRODUCT, b->sizes.max_rows, c->hidden);
 }
 
-/* Returns the head's own hidden state for the picked rows. */
-static activation *forward(const mtp_head *h, device *d, const batch *b, const int32_t *next_tokens,
-                           activation *hidden, const int32_t *picked_rows, int32_t n_picked) {
+/* Runs the step's rows for the first draft, and one row of each sequence for a later one. Returns the head's
+ * own hidden state for the last rows of `n_seqs` sequences. */
+static activation *forward(const mtp_head *h, device *d, const step_tables *t, activation *hidden,
+                           int32_t n_seqs) {
+    bool is_first = t->draft_index == 0;
+    const batch *b = is_first ? &t->step : &t->drafts;
     const device_ops *op = d->ops;
     const decoder *m = h->target;
-    decoder_scratch s = m->scratch;
+    layer_scratch s = m->scratch;
     activation *embedded = s.residual;
     s.residual = h->residual;
-    op->embed(d, embedded, m->embedding, next_tokens, b->n_rows);
+    if (!is_first && m->config.mtp.shares_selection)
+        s.mixer.mla.indexer.chosen.source_rows = t->drafts.output_rows;
+    op->embed(d, embedded, m->embedding, is_first ? t->next_tokens : b->tokens, b->n_rows);
     op->add_norm(d, h->joined, h->fc->input, 0, embedded, NULL, &h->embedding_norm, b->n_rows);
     op->add_norm(d, h->joined, h->fc->input, m->config.hidden, hidden, NULL, &h->hidden_norm, b->n_rows);
     op->linear(d, s.residual, h->joined, h->fc, b->n_rows);
     decoder_layer_forward(d, &h->layer, &s, NULL, b);
-    return decoder_finish(d, m, &s, &h->last_norm, b->n_rows, picked_rows, n_picked);
+    return decoder_finish(d, m, &s, s.update, &h->last_site, b->n_rows, t->drafts.output_rows, n_seqs);
 }
 
 static void pick(const mtp_head *h, device *d, int32_t *tokens, activation *hidden, int32_t n_rows) {
@@ -64,11 +71,11 @@ static void draft(drafter *base, device *d, const step_tables *tables, int32_t n
     int32_t n_seqs = t.step.n_outputs ? t.step.n_seqs : 0;
     d->ops->apply_rule(d, RULE_BEGIN_DRAFTS, &t);
     /* Rejected rows run too: they come after the kept ones, and the next rows overwrite their keys. */
-    activation *hidden =
-        forward(h, d, &t.step, t.next_tokens, h->target->scratch.normed, t.drafts.output_rows, n_seqs);
-    for (t.draft_index = 0; n_seqs && t.draft_index < n_drafts; t.draft_index++) {
+    t.draft_index = 0;
+    activation *hidden = forward(h, d, &t, h->target->scratch.normed, n_seqs);
+    for (; n_seqs && t.draft_index < n_drafts; t.draft_index++) {
         if (t.draft_index > 0)
-            hidden = forward(h, d, &t.drafts, t.drafts.tokens, hidden, NULL, n_seqs);
+            hidden = forward(h, d, &t, hidden, n_seqs);
         pick(h, d, t.drafts.tokens, hidden, n_seqs);
         d->ops->apply_rule(d, RULE_TAKE_DRAFT, &t);
     }
@@ -80,13 +87,18 @@ static void free_head(drafter *base) {
 
 drafter *mtp_create(model *target, kaon_error *err) {
     const decoder *m = (const decoder *)target;
-    if (m->config.n_mtp_layers != 1) {
+    if (!target->draft_prefix) {
+        error_set(err, KAON_INVALID, "method", "--method mtp: %s models have no MTP head", target->family);
+        return NULL;
+    }
+    if (m->config.mtp.n_layers != 1) {
         error_set(err, KAON_INVALID, "", "the config has %d MTP layers, and speculation needs one",
-                  m->config.n_mtp_layers);
+                  m->config.mtp.n_layers);
         return NULL;
     }
     mtp_head *h = xcalloc(1, sizeof *h);
-    h->base = (drafter){declare_caches, bind, draft, free_head};
+    h->base = (drafter){declare_caches, bind, draft, .free = free_head};
     h->target = m;
+    h->layer = decoder_layer_create(m->config.mtp.kind);
     return &h->base;
 }

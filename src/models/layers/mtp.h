@@ -4,6 +4,4 @@
 #pragma once
 #include "models/layers/decoder.h"
 
-#define MTP_PREFIX "mtp."
-
 drafter *mtp_create(model *target, kaon_error *err);

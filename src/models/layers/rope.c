@@ -1,6 +1,6 @@
 #include "models/layers/rope.h"
 
-#include "base/numbers.h"
+#include "base/memory.h"
 
 #include <math.h>
 #include <string.h>
@@ -65,6 +65,7 @@ static bool scale_yarn(rope_config *rope, const scaling *s, kaon_error *err) {
     rope->scale = (float)(weight > 0 && weight_all > 0
                               ? yarn_magnitude(s->factor, weight) / yarn_magnitude(s->factor, weight_all)
                               : yarn_magnitude(s->factor, 1));
+    rope->latent_sharpness = (float)pow(yarn_magnitude(s->factor, weight_all), 2);
     rope->max_positions = (int32_t)fmin(s->trained_positions * s->factor, 1 << 24);
     return json_get_float(s->settings, "attention_factor", 1e-3, 1e3, &rope->scale, err);
 }
@@ -121,9 +122,13 @@ bool rope_read_config(rope_config *rope, const json_t *text, int32_t head_dim, i
     if (rope->dim < 2 || rope->dim % 2)
         return refuse(err, "head_dim and partial_rotary_factor give %d rotary dimensions, not an even number",
                       rope->dim);
-    rope->scale = 1;
+    rope->scale = rope->latent_sharpness = 1;
     /* In single precision, as the reference has them: at long contexts the last bit shows. */
     for (int i = 0; i < rope->dim / 2; i++)
         rope->inv_freq[i] = 1 / powf((float)rope->theta, (float)(2 * i) / (float)rope->dim);
     return apply_scaling(rope, older ? older : parameters, max_positions, err);
+}
+
+const float *rope_bind(binder *b, const rope_config *rope) {
+    return bind_upload(b, xmemdup(rope->inv_freq, sizeof rope->inv_freq), rope->dim / 2);
 }

@@ -239,6 +239,7 @@ static const device_ops cpu_ops = {
     .apply_rule = apply_rule,
     .take_columns = cpu_take_columns,
     .add_rows = cpu_add_rows,
+    .write_sigmoids = cpu_write_sigmoids,
     .mix_norm = cpu_mix_norm,
     .linear_gated = cpu_linear_gated,
     .load_experts = cpu_load_experts,

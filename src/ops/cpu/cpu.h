@@ -139,6 +139,8 @@ void cpu_gather(device *d, activation *out, activation *in, const int32_t *rows,
 void cpu_take_columns(device *d, activation *out, unsigned feeds, int32_t out_column, const column_run *in,
                       const rms_norm *norm, int32_t n_rows);
 void cpu_add_rows(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows);
+void cpu_write_sigmoids(device *d, float *out, int32_t stride, activation *in, const float *bias,
+                        int32_t n_rows);
 void cpu_mix_norm(device *d, activation *out, unsigned feeds, activation *residual, activation *delta,
                   const residual_mix *mix, const rms_norm *norm, int32_t n_rows);
 

@@ -140,6 +140,13 @@ void cpu_add_rows(device *d, activation *sum, activation *extra, const column_ru
     cpu_op_done(d, "add_rows");
 }
 
+void cpu_write_sigmoids(device *d, float *out, int32_t stride, activation *in, const float *bias,
+                        int32_t n_rows) {
+    for (int32_t row = 0; row < n_rows; row++)
+        out[(int64_t)row * stride] = 1 / (1 + expf(-(*row_of(in, row) + *bias)));
+    cpu_op_done(d, "write_sigmoids");
+}
+
 static void weigh_candidates(float *weights, const float *const *candidates, int count,
                              const residual_mix *mix, int32_t width) {
     float largest = -INFINITY, sum = 0;

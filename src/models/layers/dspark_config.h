@@ -1,0 +1,14 @@
+/* The config of a DSpark checkpoint. */
+#pragma once
+#include "models/layers/decoder_config.h"
+
+typedef struct {
+    decoder_config body;
+    int32_t n_target_layers, n_taps, tapped_layers[MAX_TAPS];
+    int32_t mask_token, markov_rank;
+    bool has_confidence;
+} dspark_config;
+
+/* Refuses a draft that was made for another target. */
+bool dspark_read_config(dspark_config *c, const json_t *config, const decoder_config *target,
+                        kaon_error *err);

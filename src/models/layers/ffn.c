@@ -1,0 +1,53 @@
+#include "models/layers/ffn.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static bool read_bound(const json_t *text, const char *key, float *bound, kaon_error *err) {
+    return json_get_float(text, key, 1e-3, 1e6, bound, err) &&
+           (*bound > 0 || refuse(err, "hidden_act is situ, and %s is missing", key));
+}
+
+bool ffn_read_unit(gated_unit *unit, const json_t *text, bool allows_situ, kaon_error *err) {
+    const char *name = "silu";
+    *unit = (gated_unit){.kind = UNIT_SWIGLU};
+    if (!json_get_string(text, "hidden_act", &name, err))
+        return false;
+    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
+        return true;
+    if (!allows_situ || strcmp(name, "situ") != 0)
+        return refuse(err, "hidden_act is '%s', and only %s supported", name,
+                      allows_situ ? "silu and situ are" : "silu is");
+    unit->kind = UNIT_SITU;
+    return read_bound(text, "activation_situ_beta", &unit->gate_bound, err) &&
+           read_bound(text, "activation_situ_linear_beta", &unit->up_bound, err);
+}
+
+ffn_block ffn_bind(binder *b, const char *module, int32_t hidden, int32_t inner, gated_unit unit) {
+    char gate[96], up[96], down[96];
+    snprintf(gate, sizeof gate, "%s.gate_proj", module);
+    snprintf(up, sizeof up, "%s.up_proj", module);
+    snprintf(down, sizeof down, "%s.down_proj", module);
+    weight_part gate_up[] = {{gate, inner}, {up, inner}};
+    ffn_block block = {.unit = unit};
+    block.gate_up = bind_stacked(b, WEIGHT_QUANTISED, gate_up, COUNT_OF(gate_up), hidden);
+    block.down = bind_matrix(b, WEIGHT_QUANTISED, down, hidden, inner);
+    return block;
+}
+
+ffn_scratch ffn_bind_scratch(binder *b, int32_t inner) {
+    ffn_scratch s;
+    s.gate_up = bind_rows(b, ROWS_PRODUCT, b->sizes.max_rows, 2 * inner);
+    s.inner = bind_rows(b, ROWS_INPUT, b->sizes.max_rows, inner);
+    return s;
+}
+
+void ffn_forward(device *d, activation *out, activation *in, const ffn_block *block, const ffn_scratch *s,
+                 int32_t n_rows) {
+    unsigned feeds = block->down->input;
+    if (block->unit.kind == UNIT_SWIGLU)
+        d->ops->linear_swiglu(d, s->inner, feeds, s->gate_up, in, block->gate_up, n_rows);
+    else
+        d->ops->linear_gated(d, s->inner, feeds, s->gate_up, in, block->gate_up, &block->unit, n_rows);
+    d->ops->linear(d, out, s->inner, block->down, n_rows);
+}

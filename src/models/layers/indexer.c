@@ -1,0 +1,65 @@
+#include "models/layers/indexer.h"
+
+#include "models/layers/config.h"
+
+enum { MAX_TOP_K = 1 << 16 };
+
+bool indexer_read_config(indexer_config *c, const json_t *text, const rope_config *rope, kaon_error *err) {
+    return config_size(text, "index_n_heads", MAX_HEADS, &c->n_heads, err) &&
+           config_size(text, "index_head_dim", MAX_HEAD_DIM, &c->head_dim, err) &&
+           config_size(text, "index_topk", MAX_TOP_K, &c->top_k, err) &&
+           config_expect_flag(text, "indexer_rope_interleave", true, err) &&
+           (c->head_dim >= rope->dim ||
+            refuse(err, "index_head_dim is %d, less than the %d rotary dimensions", c->head_dim, rope->dim));
+}
+
+void indexer_declare_cache(indexer_block *block, const indexer_config *c, const rope_config *rope,
+                           cache_layout *layout) {
+    int64_t bytes = index_page_bytes(c->head_dim, dtype_bytes(layout->index_type));
+    block->core = (index_layer){.n_heads = c->n_heads,
+                                .head_dim = c->head_dim,
+                                .rotary_dim = rope->dim,
+                                .eps = 1e-6f,
+                                .rotary_scale = rope->scale,
+                                .cache_type = layout->index_type,
+                                .page_offset = layout->page_bytes};
+    layout->page_bytes += round_up_i64(bytes, CACHE_ALIGNMENT);
+    layout->costs.dense.page_bytes += bytes;
+    layout->costs.index_flops += (int64_t)2 * c->n_heads * c->head_dim;
+    layout->costs.top_k = c->top_k;
+}
+
+void indexer_bind(indexer_block *block, binder *b, int32_t hidden, int32_t query_rank,
+                  const float *inv_freq) {
+    index_layer *core = &block->core;
+    int32_t dim = core->head_dim;
+    block->queries =
+        bind_matrix(b, WEIGHT_QUANTISED, "self_attn.indexer.wq_b", core->n_heads * dim, query_rank);
+    block->keys = bind_matrix(b, WEIGHT_QUANTISED, "self_attn.indexer.wk", dim, hidden);
+    block->head_weights =
+        bind_matrix(b, WEIGHT_WIDE, "self_attn.indexer.weights_proj", core->n_heads, hidden);
+    core->key_weight =
+        bind_upload(b, bind_floats(b, "self_attn.indexer.k_norm.weight", dim, 1, 1, 0.1f), dim);
+    core->key_bias = bind_upload(b, bind_floats(b, "self_attn.indexer.k_norm.bias", dim, 1, 0, 0.1f), dim);
+    core->inv_freq = inv_freq;
+    if (b->device && !b->failed)
+        b->failed = !b->device->ops->prepare_index(b->device, core, b->err);
+}
+
+indexer_scratch indexer_bind_scratch(binder *b, const indexer_config *c) {
+    int32_t rows = b->sizes.max_rows;
+    indexer_scratch s = {.chosen.top_k = c->top_k};
+    s.queries = bind_rows(b, ROWS_PRODUCT, rows, c->n_heads * c->head_dim);
+    s.keys = bind_rows(b, ROWS_PRODUCT, rows, c->head_dim);
+    s.head_weights = bind_rows(b, ROWS_PRODUCT, rows, c->n_heads);
+    s.chosen.counts = bind_scratch(b, rows * (int64_t)sizeof *s.chosen.counts);
+    s.chosen.keys = bind_scratch(b, rows * (int64_t)sizeof *s.chosen.keys * c->top_k);
+    return s;
+}
+
+void indexer_forward(device *d, activation *in, activation *low_query, const indexer_block *block,
+                     const indexer_scratch *s, const batch *b) {
+    d->ops->linear(d, s->queries, low_query, block->queries, b->n_rows);
+    two_products(d, s->keys, s->head_weights, in, block->keys, block->head_weights, b->n_rows);
+    d->ops->select_keys(d, &s->chosen, s->queries, s->keys, s->head_weights, &block->core, b);
+}

@@ -1,0 +1,137 @@
+#include "models/layers/mla.h"
+
+#include "models/layers/config.h"
+
+#include <math.h>
+
+enum { MAX_RANK = 1 << 14 };
+
+static bool read_rotation(mla_config *c, const json_t *text, int32_t max_positions, kaon_error *err) {
+    return config_expect_flag(text, "rope_interleave", true, err) &&
+           rope_read_config(&c->rope, text, c->rotary_dim, max_positions, err) &&
+           (c->rope.dim == c->rotary_dim ||
+            refuse(err, "partial_rotary_factor must be 1: qk_rope_head_dim gives the rotary dimensions"));
+}
+
+bool mla_read_config(mla_config *c, const json_t *text, int32_t max_positions, kaon_error *err) {
+    return config_size(text, "num_attention_heads", MAX_HEADS, &c->n_heads, err) &&
+           json_get_int(text, "q_lora_rank", 1, MAX_RANK, &c->query_rank, err) &&
+           config_size(text, "kv_lora_rank", MAX_RANK, &c->rank, err) &&
+           config_size(text, "qk_nope_head_dim", MAX_HEAD_DIM, &c->plain_dim, err) &&
+           config_size(text, "qk_rope_head_dim", MAX_HEAD_DIM, &c->rotary_dim, err) &&
+           config_size(text, "v_head_dim", MAX_HEAD_DIM, &c->value_dim, err) &&
+           config_expect_flag(text, "attention_bias", false, err) &&
+           config_expect_flag(text, "mla_use_nope", !c->rotates, err) &&
+           json_get_bool(text, "mla_use_output_gate", &c->gated, err) &&
+           (!c->rotates || read_rotation(c, text, max_positions, err));
+}
+
+void mla_declare_cache(mla_block *block, const mla_config *c, cache_layout *layout) {
+    float sharpness = c->rotates ? c->rope.latent_sharpness : 1;
+    block->core = (latent_layer){.n_heads = c->n_heads,
+                                 .rank = c->rank,
+                                 .plain_dim = c->plain_dim,
+                                 .rotary_dim = c->rotary_dim,
+                                 .value_dim = c->value_dim,
+                                 .rotary_scale = c->rope.scale,
+                                 .score_scale = sharpness / sqrtf((float)(c->plain_dim + c->rotary_dim)),
+                                 .sees_block = c->sees_block,
+                                 .kv_type = layout->kv_type,
+                                 .page_offset = layout->page_bytes};
+    int64_t bytes = latent_page_bytes(c->rank, c->rotary_dim, dtype_bytes(layout->kv_type));
+    int64_t absorbed_flops = (int64_t)2 * c->n_heads * (2 * c->rank + c->rotary_dim);
+    int64_t expanded_flops = (int64_t)2 * c->n_heads * (c->plain_dim + c->rotary_dim + c->value_dim);
+    attention_cost *cost = c->indexer.top_k ? &layout->costs.sparse : &layout->costs.dense;
+    layout->page_bytes += bytes;
+    cost->page_bytes += bytes;
+    cost->decode_flops += absorbed_flops;
+    /* Expanding the latents pays only where many rows read the same ones. */
+    cost->prefill_flops += c->indexer.top_k ? absorbed_flops : expanded_flops;
+    if (block->has_indexer)
+        indexer_declare_cache(&block->indexer, &c->indexer, &c->rope, layout);
+}
+
+static int32_t query_width(const mla_config *c) {
+    return c->n_heads * (c->plain_dim + c->rotary_dim);
+}
+
+static int32_t value_width(const mla_config *c) {
+    return c->n_heads * c->value_dim;
+}
+
+static void bind_queries(mla_block *block, binder *b, const mla_config *c, int32_t hidden) {
+    weight_part down[] = {{"self_attn.q_proj", query_width(c)}, {"self_attn.g_proj", value_width(c)}};
+    if (c->query_rank)
+        down[0] = (weight_part){"self_attn.q_a_proj", c->query_rank};
+    block->gated = c->gated;
+    block->query_down = bind_stacked(b, WEIGHT_QUANTISED, down, 1 + c->gated, hidden);
+    if (!c->query_rank)
+        return;
+    block->query_norm =
+        bind_norm(b, "self_attn.q_a_layernorm.weight", c->query_rank, (norm_style){.eps = c->eps});
+    block->query_up = bind_matrix(b, WEIGHT_QUANTISED, "self_attn.q_b_proj", query_width(c), c->query_rank);
+}
+
+void mla_bind(mla_block *block, binder *b, const mla_config *c, int32_t hidden) {
+    latent_layer *core = &block->core;
+    bind_queries(block, b, c, hidden);
+    block->latent =
+        bind_matrix(b, WEIGHT_QUANTISED, "self_attn.kv_a_proj_with_mqa", c->rank + c->rotary_dim, hidden);
+    core->latent_norm = bind_norm(b, "self_attn.kv_a_layernorm.weight", c->rank, (norm_style){.eps = c->eps});
+    core->up = bind_matrix(b, WEIGHT_ABSORBED, "self_attn.kv_b_proj",
+                           c->n_heads * (c->plain_dim + c->value_dim), c->rank);
+    block->out = bind_matrix(b, WEIGHT_QUANTISED, "self_attn.o_proj", hidden, value_width(c));
+    if (c->rotates)
+        core->inv_freq = rope_bind(b, &c->rope);
+    if (block->has_indexer)
+        indexer_bind(&block->indexer, b, hidden, c->query_rank, core->inv_freq);
+    if (b->device && !b->failed)
+        b->failed = !b->device->ops->prepare_latent(b->device, core, b->err);
+}
+
+mla_scratch mla_bind_scratch(binder *b, const mla_config *c) {
+    int32_t rows = b->sizes.max_rows, down_width = c->query_rank ? c->query_rank : query_width(c);
+    mla_scratch s = {0};
+    s.queries = s.query_down = bind_rows(b, ROWS_PRODUCT, rows, down_width + c->gated * value_width(c));
+    if (c->query_rank) {
+        s.low_query = bind_rows(b, ROWS_INPUT, rows, c->query_rank);
+        s.queries = bind_rows(b, ROWS_PRODUCT, rows, query_width(c));
+    }
+    s.latents = bind_rows(b, ROWS_PRODUCT, rows, c->rank + c->rotary_dim);
+    s.mixed = bind_rows(b, ROWS_INPUT, rows, value_width(c));
+    if (c->indexer.top_k)
+        s.indexer = indexer_bind_scratch(b, &c->indexer);
+    return s;
+}
+
+unsigned mla_feeds(const mla_block *block) {
+    const indexer_block *indexer = &block->indexer;
+    return block->query_down->input | block->latent->input |
+           (block->has_indexer ? indexer->keys->input | indexer->head_weights->input : 0);
+}
+
+void mla_write_keys(device *d, activation *in, const mla_block *block, const mla_scratch *s, const batch *b) {
+    d->ops->linear(d, s->latents, in, block->latent, b->n_rows);
+    d->ops->write_latents(d, s->latents, &block->core, b);
+}
+
+void mla_forward(device *d, activation *out, activation *in, const mla_block *block, const mla_scratch *s,
+                 const batch *b) {
+    const device_ops *op = d->ops;
+    const selection *chosen = s->indexer.chosen.top_k ? &s->indexer.chosen : NULL;
+    bool selects = block->has_indexer && !s->indexer.chosen.source_rows;
+    column_run gate = {s->query_down, s->query_down->width - s->mixed->width, s->mixed->width};
+    mla_write_keys(d, in, block, s, b);
+    op->linear(d, s->query_down, in, block->query_down, b->n_rows);
+    if (block->query_up) {
+        unsigned feeds = block->query_up->input | (selects ? block->indexer.queries->input : 0);
+        column_run low = {s->query_down, 0, s->low_query->width};
+        op->take_columns(d, s->low_query, feeds, 0, &low, &block->query_norm, b->n_rows);
+        op->linear(d, s->queries, s->low_query, block->query_up, b->n_rows);
+    }
+    if (selects)
+        indexer_forward(d, in, s->low_query, &block->indexer, &s->indexer, b);
+    op->latent_attention(d, s->mixed, block->out->input, s->queries, block->gated ? &gate : NULL, chosen,
+                         &block->core, b);
+    op->linear(d, out, s->mixed, block->out, b->n_rows);
+}

@@ -1,0 +1,136 @@
+#include "models/layers/moe.h"
+
+#include "models/layers/config.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_INNER = 1 << 16, MAX_SHARED = 4 };
+
+/* Each family has its own spelling of these settings, and transformers saves yet another. */
+static bool read_counts(moe_config *c, const json_t *text, kaon_error *err) {
+    int32_t n_shared = 0;
+    if (!json_get_int(text, "num_local_experts", 1, MAX_EXPERTS, &c->n_experts, err) ||
+        !json_get_int(text, "n_routed_experts", 1, MAX_EXPERTS, &c->n_experts, err) ||
+        !config_size(text, "num_experts", MAX_EXPERTS, &c->n_experts, err) ||
+        !json_get_int(text, "num_experts_per_token", 1, MAX_CHOSEN_EXPERTS, &c->n_chosen, err) ||
+        !config_size(text, "num_experts_per_tok", MAX_CHOSEN_EXPERTS, &c->n_chosen, err) ||
+        !config_size(text, "moe_intermediate_size", MAX_INNER, &c->inner, err) ||
+        !json_get_int(text, "n_shared_experts", 0, MAX_SHARED, &n_shared, err) ||
+        !json_get_int(text, "num_shared_experts", 0, MAX_SHARED, &n_shared, err))
+        return false;
+    c->shared_inner = n_shared * c->inner;
+    if (c->gates_shared &&
+        !config_size(text, "shared_expert_intermediate_size", MAX_INNER, &c->shared_inner, err))
+        return false;
+    return c->n_chosen <= c->n_experts ||
+           refuse(err, "each token takes %d experts, but there are only %d", c->n_chosen, c->n_experts);
+}
+
+static bool read_routing(moe_config *c, const json_t *text, kaon_error *err) {
+    const char *scoring = c->sigmoid ? "sigmoid" : "softmax";
+    c->renormalises = true;
+    return config_expect_text(text, "scoring_func", scoring, err) &&
+           config_expect_text(text, "moe_router_activation_func", scoring, err) &&
+           config_expect_text(text, "topk_method", c->sigmoid ? "noaux_tc" : "greedy", err) &&
+           config_expect_size(text, "n_group", 1, err) &&
+           config_expect_size(text, "num_expert_group", 1, err) &&
+           json_get_bool(text, "norm_topk_prob", &c->renormalises, err) &&
+           json_get_bool(text, "moe_renormalize", &c->renormalises, err) &&
+           json_get_float(text, "routed_scaling_factor", 1e-3, 1e3, &c->scale, err);
+}
+
+bool moe_read_config(moe_config *c, const json_t *text, kaon_error *err) {
+    return read_counts(c, text, err) && read_routing(c, text, err) &&
+           json_get_int(text, "routed_expert_hidden_size", 1, MAX_INNER, &c->latent, err) &&
+           json_get_bool(text, "latent_moe_use_norm", &c->norms_latent, err);
+}
+
+static void bind_routed(mixture_layer *core, binder *b, const moe_config *c, int32_t width) {
+    weight_part gate_up[] = {{c->names.gate, c->inner}, {c->names.up, c->inner}};
+    expert_names names = {"experts", "gate_up_proj", c->n_experts, c->n_chosen};
+    core->gate_up = bind_experts(b, &names, gate_up, COUNT_OF(gate_up), width);
+    names.stacked = "down_proj";
+    core->down = bind_experts(b, &names, &(weight_part){c->names.down, width}, 1, c->inner);
+    if (c->sigmoid)
+        core->bias = bind_upload(
+            b, bind_floats(b, "gate.e_score_correction_bias", c->n_experts, 1, 0, 0.001f), c->n_experts);
+    if (b->device && !b->failed)
+        b->failed = !b->device->ops->prepare_mixture(b->device, core, b->err);
+}
+
+void moe_bind(moe_block *block, binder *b, const moe_config *c, int32_t hidden, gated_unit unit,
+              norm_style style) {
+    char layer_scope[sizeof b->scope];
+    memcpy(layer_scope, b->scope, sizeof layer_scope);
+    bind_scope(b, "%s%s.", layer_scope, c->names.block);
+    *block = (moe_block){.core = {.n_experts = c->n_experts,
+                                  .n_chosen = c->n_chosen,
+                                  .sigmoid = c->sigmoid,
+                                  .renormalises = c->renormalises,
+                                  .scale = c->scale,
+                                  .unit = unit}};
+    weight_part router[] = {{"gate", c->n_experts}, {"shared_expert_gate", 1}};
+    block->router = bind_stacked(b, WEIGHT_WIDE, router, 1 + c->gates_shared, hidden);
+    bind_routed(&block->core, b, c, c->latent ? c->latent : hidden);
+    if (c->latent) {
+        block->to_latent = bind_matrix(b, WEIGHT_QUANTISED, "routed_expert_down_proj", c->latent, hidden);
+        block->from_latent = bind_matrix(b, WEIGHT_QUANTISED, "routed_expert_up_proj", hidden, c->latent);
+    }
+    if (c->latent && c->norms_latent)
+        block->latent_norm = bind_norm(b, "routed_expert_norm.weight", c->latent, style);
+    if (c->shared_inner)
+        block->shared = ffn_bind(b, c->names.shared, hidden, c->shared_inner, unit);
+    bind_scope(b, "%s", layer_scope);
+}
+
+moe_scratch moe_bind_scratch(binder *b, const moe_config *c, int32_t hidden) {
+    int32_t rows = b->sizes.max_rows;
+    int64_t n_routes = (int64_t)rows * c->n_chosen;
+    moe_scratch s = {0};
+    s.logits = bind_rows(b, ROWS_SCORES, rows, c->n_experts + c->gates_shared);
+    s.chosen.experts = bind_scratch(b, n_routes * (int64_t)sizeof *s.chosen.experts);
+    s.chosen.weights = bind_scratch(b, n_routes * (int64_t)sizeof *s.chosen.weights);
+    if (c->latent) {
+        s.latent = bind_rows(b, ROWS_PRODUCT, rows, c->latent);
+        s.latent_input = bind_rows(b, ROWS_INPUT, rows, c->latent);
+    }
+    if (c->shared_inner) {
+        s.shared_out = bind_rows(b, ROWS_PRODUCT, rows, hidden);
+        s.shared = ffn_bind_scratch(b, c->shared_inner);
+    }
+    return s;
+}
+
+unsigned moe_feeds(const moe_block *block) {
+    return block->router->input | (block->to_latent ? block->to_latent->input : block->core.gate_up->input) |
+           (block->shared.gate_up ? block->shared.gate_up->input : 0);
+}
+
+static void run_in_latent_space(device *d, activation *out, activation *in, const moe_block *block,
+                                const moe_scratch *s, int32_t n_rows) {
+    const device_ops *op = d->ops;
+    column_run latent = {s->latent, 0, s->latent->width};
+    const rms_norm *norm = block->latent_norm.weight ? &block->latent_norm : NULL;
+    op->linear(d, s->latent, in, block->to_latent, n_rows);
+    op->take_columns(d, s->latent_input, block->core.gate_up->input, 0, &latent, NULL, n_rows);
+    op->run_experts(d, s->latent, s->latent_input, &s->chosen, &block->core, n_rows);
+    op->take_columns(d, s->latent_input, block->from_latent->input, 0, &latent, norm, n_rows);
+    op->linear(d, out, s->latent_input, block->from_latent, n_rows);
+}
+
+void moe_forward(device *d, activation *out, activation *in, const moe_block *block, const moe_scratch *s,
+                 const batch *b) {
+    const device_ops *op = d->ops;
+    op->linear(d, s->logits, in, block->router, b->n_rows);
+    op->route(d, &s->chosen, s->logits, &block->core, b);
+    if (block->to_latent)
+        run_in_latent_space(d, out, in, block, s, b->n_rows);
+    else
+        op->run_experts(d, out, in, &s->chosen, &block->core, b->n_rows);
+    if (!block->shared.gate_up)
+        return;
+    column_run gate = {s->logits, block->core.n_experts, block->router->rows - block->core.n_experts};
+    ffn_forward(d, s->shared_out, in, &block->shared, &s->shared, b->n_rows);
+    op->add_rows(d, out, s->shared_out, gate.count ? &gate : NULL, b->n_rows);
+}
