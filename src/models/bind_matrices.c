@@ -6,16 +6,101 @@
 #include <assert.h>
 #include <stdio.h>
 
-static matrix_part dummy_part(binder *b, weight_role role, const char *module, int32_t rows, int32_t cols) {
-    matrix_part part = {.type = DT_BF16, .rows = rows};
+/* The parts of one matrix, or of all experts of a set. They read one input. */
+typedef struct {
+    binder *b;
+    weight_role role;
+    int32_t cols;
+    matrix_part *parts;
+    int n_parts;
+    char first_module[MAX_TENSOR_NAME];
+    bool quantises_input; /* some part became FP8 at load */
+    /* The first part in another format than the first one's. */
+    char odd_module[MAX_TENSOR_NAME];
+    int odd_part;
+} part_list;
+
+static part_list new_list(binder *b, weight_role role, int64_t most_parts, int32_t cols) {
+    return (part_list){
+        .b = b, .role = role, .cols = cols, .parts = xcalloc((size_t)most_parts, sizeof(matrix_part))};
+}
+
+static bool may_be_quantised(weight_role role) {
+    return role == WEIGHT_QUANTISED || role == WEIGHT_ABSORBED || role == WEIGHT_ROUTED;
+}
+
+static bool is_fp8(scaled_format format) {
+    return format == SCALED_FP8_ROWS || format == SCALED_FP8_BLOCKS;
+}
+
+static dtype dummy_type(const part_list *list, const char *module) {
+    const binder *b = list->b;
     char full[MAX_TENSOR_NAME];
-    if (role >= WEIGHT_QUANTISED)
-        part.type = quantisation_dummy_type(b->quantisation, bind_full_name(full, b, module, ""),
-                                            role == WEIGHT_ROUTED, b->in_drafter);
-    if (part.type == DT_MXFP4 && cols % MX_GROUP != 0 && !b->failed)
-        b->failed = !refuse(b->err, "%s%s has %d columns, and MXFP4 needs a multiple of %d", b->scope, module,
-                            cols, MX_GROUP);
-    return part;
+    if (!may_be_quantised(list->role))
+        return DT_BF16;
+    return quantisation_dummy_type(b->quantisation, bind_full_name(full, b, module, ""),
+                                   list->role == WEIGHT_ROUTED, b->in_drafter);
+}
+
+static void apply_online_rules(part_list *list, matrix_part *part, const char *full_name) {
+    binder *b = list->b;
+    scaled_format wanted;
+    if (!b->online || !may_be_quantised(list->role) || part->type == DT_MXFP4)
+        return;
+    b->failed = !online_quant_choose(b->online, full_name, &wanted, b->err);
+    if (b->failed || wanted == UNSCALED || wanted == stored_format(part))
+        return;
+    int64_t stored_bytes = loaded_bytes(part, list->cols);
+    part->online = wanted;
+    list->quantises_input |= is_fp8(wanted);
+    online_quant_record(b->online, full_name, wanted, stored_bytes, loaded_bytes(part, list->cols));
+}
+
+static void add_part(part_list *list, matrix_part part, const char *module) {
+    binder *b = list->b;
+    if (b->failed)
+        return;
+    char full[MAX_TENSOR_NAME];
+    bind_full_name(full, b, module, "");
+    part.reads_plain = list->role == WEIGHT_ABSORBED;
+    apply_online_rules(list, &part, full);
+    if (loaded_format(&part) == SCALED_MXFP4 && list->cols % MX_GROUP != 0)
+        b->failed =
+            !refuse(b->err, "%s has %d columns, and MXFP4 needs a multiple of %d%s", full, list->cols,
+                    MX_GROUP, part.online ? ": put it in exclude_layer, or give it an FP8 format" : "");
+    if (list->n_parts == 0) {
+        snprintf(list->first_module, sizeof list->first_module, "%s", full);
+    } else if (!list->odd_part && loaded_format(&part) != loaded_format(list->parts)) {
+        snprintf(list->odd_module, sizeof list->odd_module, "%s", full);
+        list->odd_part = list->n_parts;
+    }
+    list->parts[list->n_parts++] = part;
+}
+
+static void add_module(part_list *list, const char *module, int32_t rows, dtype if_dummy) {
+    binder *b = list->b;
+    add_part(list,
+             b->checkpoint ? take_stored_part(b, module, rows, list->cols)
+                           : (matrix_part){.type = if_dummy, .rows = rows},
+             module);
+}
+
+static const char *format_name(const matrix_part *part) {
+    return loaded_format(part) == UNSCALED ? dtype_name(part->type) : scaled_name(loaded_format(part));
+}
+
+static bool agree_on_input(part_list *list) {
+    if (!list->quantises_input)
+        return true;
+    if (list->odd_part)
+        return refuse_field(list->b->err, "online_quant_config",
+                            "--online_quant_config leaves %s in %s and %s in %s, but they are multiplied "
+                            "together and need one format if either is FP8",
+                            list->first_module, format_name(list->parts), list->odd_module,
+                            format_name(&list->parts[list->odd_part]));
+    for (matrix_part *part = list->parts; part < list->parts + list->n_parts; part++)
+        part->online = loaded_format(part);
+    return true;
 }
 
 static void count_part(binder *b, weight_role role, const matrix_part *part, int32_t cols) {
@@ -24,46 +109,46 @@ static void count_part(binder *b, weight_role role, const matrix_part *part, int
     int64_t values = (int64_t)part->rows * cols;
     /* The GPU holds every wide format as BF16. */
     int64_t bytes = format == UNSCALED && b->kind == DEVICE_CUDA ? 2 * values : loaded_bytes(part, cols);
-    bool is_fp8 = format == SCALED_FP8_ROWS || format == SCALED_FP8_BLOCKS;
     c->bytes += bytes;
     if (role == WEIGHT_HEAD) {
         c->head_bytes += bytes;
         c->head_values += values;
     } else if (role == WEIGHT_ROUTED) {
         c->expert_bytes += bytes;
-        *(is_fp8 ? &c->expert_fp8_values : &c->expert_wide_values) += values;
+        *(is_fp8(format) ? &c->expert_fp8_values : &c->expert_wide_values) += values;
     } else if (role != WEIGHT_TABLE) {
         c->body_bytes += bytes;
-        *(is_fp8 ? &c->body_fp8_values : &c->body_wide_values) += values;
+        *(is_fp8(format) ? &c->body_fp8_values : &c->body_wide_values) += values;
     }
-    c->n_cpu_only += part->type == DT_MXFP4 || part->online != UNSCALED;
 }
 
-/* Whether the parts are to go to a device. */
-static bool may_load(binder *b, weight_role role, const char *module) {
-    if (b->failed || !b->device)
-        return false;
-    if (b->kind == DEVICE_CUDA && (b->counts.n_cpu_only || role == WEIGHT_ROUTED))
-        b->failed = !refuse(b->err,
-                            "%s%s: experts, MXFP4 and online quantisation run only on the CPU: add "
-                            "--device cpu",
-                            b->scope, module);
-    return !b->failed;
+/* Checks and counts the parts. True if they are then to go to a device. */
+static bool finish_list(part_list *list) {
+    binder *b = list->b;
+    b->failed = b->failed || !agree_on_input(list);
+    bool cuda_lacks = list->role == WEIGHT_ROUTED;
+    for (const matrix_part *part = list->parts; !b->failed && part < list->parts + list->n_parts; part++) {
+        count_part(b, list->role, part, list->cols);
+        cuda_lacks |= part->type == DT_MXFP4 || part->online != UNSCALED;
+    }
+    if (!b->failed && b->device && b->kind == DEVICE_CUDA && cuda_lacks)
+        b->failed =
+            !refuse(b->err,
+                    "%s: the CUDA back end does not run experts, MXFP4 or online quantisation yet: add "
+                    "--device cpu",
+                    list->first_module);
+    return !b->failed && b->device;
 }
 
 const matrix *bind_stacked(binder *b, weight_role role, const weight_part *parts, int n_parts, int32_t cols) {
-    matrix_part *found = xcalloc((size_t)n_parts, sizeof *found);
-    for (int i = 0; i < n_parts; i++) {
-        found[i] = b->checkpoint ? take_stored_part(b, parts[i].module, parts[i].rows, cols)
-                                 : dummy_part(b, role, parts[i].module, parts[i].rows, cols);
-        found[i].reads_plain = role == WEIGHT_ABSORBED;
-        count_part(b, role, &found[i], cols);
-    }
+    part_list list = new_list(b, role, n_parts, cols);
+    for (int i = 0; i < n_parts; i++)
+        add_module(&list, parts[i].module, parts[i].rows, dummy_type(&list, parts[i].module));
     const matrix *loaded = NULL;
-    if (may_load(b, role, parts[0].module) &&
-        !(loaded = b->device->ops->load_matrix(b->device, found, n_parts, cols, b->err)))
-        b->failed = !refuse_within(b->err, "%s%s", b->scope, parts[0].module);
-    free(found);
+    if (finish_list(&list) &&
+        !(loaded = b->device->ops->load_matrix(b->device, list.parts, n_parts, cols, b->err)))
+        b->failed = !refuse_within(b->err, "%s", list.first_module);
+    free(list.parts);
     return loaded;
 }
 
@@ -71,21 +156,13 @@ const matrix *bind_matrix(binder *b, weight_role role, const char *module, int32
     return bind_stacked(b, role, &(weight_part){module, rows}, 1, cols);
 }
 
-typedef struct {
-    matrix_part *parts;    /* [experts][n_parts] */
-    stored_tensor *slices; /* of a stack: a weight and a scale for each part */
-    int n_parts;
-} found_experts;
-
-static void find_one_by_one(found_experts *f, binder *b, const expert_names *names, const weight_part *parts,
-                            int32_t cols) {
-    matrix_part dummy = b->checkpoint ? (matrix_part){0} : dummy_part(b, WEIGHT_ROUTED, names->set, 0, cols);
-    for (int i = 0; i < names->count * f->n_parts && !b->failed; i++) {
-        const weight_part *wanted = &parts[i % f->n_parts];
+static void add_experts_one_by_one(part_list *list, const expert_names *names, const weight_part *parts,
+                                   int n_parts) {
+    dtype if_dummy = dummy_type(list, names->set);
+    for (int i = 0; i < names->count * n_parts && !list->b->failed; i++) {
         char module[MAX_TENSOR_NAME];
-        snprintf(module, sizeof module, "%s.%d.%s", names->set, i / f->n_parts, wanted->module);
-        dummy.rows = wanted->rows;
-        f->parts[i] = b->checkpoint ? take_stored_part(b, module, wanted->rows, cols) : dummy;
+        snprintf(module, sizeof module, "%s.%d.%s", names->set, i / n_parts, parts[i % n_parts].module);
+        add_module(list, module, parts[i % n_parts].rows, if_dummy);
     }
 }
 
@@ -102,60 +179,54 @@ static const stored_tensor *slice(stored_tensor *out, const stored_tensor *whole
     return out;
 }
 
-static void find_in_stack(found_experts *f, binder *b, const char *name, int32_t count,
-                          const weight_part *parts, int32_t cols) {
-    int32_t rows = 0;
-    for (int i = 0; i < f->n_parts; i++)
+/* Returns the slices that the parts point to, to be freed. */
+static stored_tensor *add_stacked_experts(part_list *list, const char *name, int32_t count,
+                                          const weight_part *parts, int n_parts) {
+    int32_t rows = 0, cols = list->cols;
+    for (int i = 0; i < n_parts; i++)
         rows += parts[i].rows;
-    matrix_part stack = take_stored_stack(b, name, count, rows, cols);
-    if (b->failed)
-        return;
-    /* A block of FP8 may lie across two parts. */
-    if (stack.scale)
-        f->n_parts = 1;
-    int64_t n_found = (int64_t)count * f->n_parts, scale_rows = ceil_div(rows, FP8_BLOCK);
-    f->slices = xcalloc(2 * (size_t)n_found, sizeof *f->slices);
-    for (int64_t i = 0, row = 0; i < n_found; row += f->parts[i++].rows) {
-        matrix_part *part = &f->parts[i];
-        *part = stack;
-        part->rows = stack.scale ? rows : parts[i % f->n_parts].rows;
-        part->weight = slice(&f->slices[2 * i], stack.weight, row, part->rows, cols);
+    const matrix_part stack = take_stored_stack(list->b, name, count, rows, cols);
+    if (list->b->failed)
+        return NULL;
+    /* A stored block of FP8 may lie across two parts. */
+    int64_t n_slices = (int64_t)count * (stack.scale ? 1 : n_parts), scale_rows = ceil_div(rows, FP8_BLOCK);
+    stored_tensor *slices = xcalloc(2 * (size_t)n_slices, sizeof *slices);
+    for (int64_t i = 0, row = 0; i < n_slices; i++) {
+        matrix_part part = {.type = stack.type, .rows = stack.scale ? rows : parts[i % n_parts].rows};
+        part.weight = slice(&slices[2 * i], stack.weight, row, part.rows, cols);
         if (stack.scale)
-            part->scale = slice(&f->slices[2 * i + 1], stack.scale, i * scale_rows, scale_rows,
-                                ceil_div(cols, FP8_BLOCK));
+            part.scale =
+                slice(&slices[2 * i + 1], stack.scale, i * scale_rows, scale_rows, ceil_div(cols, FP8_BLOCK));
+        add_part(list, part, name);
+        row += part.rows;
     }
-}
-
-static void count_experts(binder *b, const found_experts *f, const expert_names *names, int32_t cols) {
-    weight_counts *c = &b->counts;
-    int64_t before = c->expert_bytes;
-    for (int i = 0; i < names->count * f->n_parts; i++)
-        count_part(b, WEIGHT_ROUTED, &f->parts[i], cols);
-    /* The mean of the layers' shares, by bytes. */
-    c->chosen_share += ((double)names->n_chosen / names->count - c->chosen_share) *
-                       ((double)(c->expert_bytes - before) / (double)c->expert_bytes);
+    return slices;
 }
 
 const expert_matrices *bind_experts(binder *b, const expert_names *names, const weight_part *parts,
                                     int n_parts, int32_t cols) {
     assert(names->count > 0 && n_parts > 0);
-    if (b->failed)
-        return NULL;
-    found_experts f = {.parts = xcalloc((size_t)names->count * (size_t)n_parts, sizeof *f.parts),
-                       .n_parts = n_parts};
+    part_list list = new_list(b, WEIGHT_ROUTED, (int64_t)names->count * n_parts, cols);
+    stored_tensor *slices = NULL;
     char stack[MAX_TENSOR_NAME];
     snprintf(stack, sizeof stack, "%s.%s", names->set, names->stacked ? names->stacked : "");
     if (names->stacked && bind_has(b, stack))
-        find_in_stack(&f, b, stack, names->count, parts, cols);
+        slices = add_stacked_experts(&list, stack, names->count, parts, n_parts);
     else
-        find_one_by_one(&f, b, names, parts, cols);
-    if (!b->failed)
-        count_experts(b, &f, names, cols);
+        add_experts_one_by_one(&list, names, parts, n_parts);
+
+    weight_counts *c = &b->counts;
+    int64_t earlier_bytes = c->expert_bytes;
     const expert_matrices *loaded = NULL;
-    if (may_load(b, WEIGHT_ROUTED, names->set) &&
-        !(loaded = b->device->ops->load_experts(b->device, f.parts, names->count, f.n_parts, cols, b->err)))
+    if (finish_list(&list) &&
+        !(loaded = b->device->ops->load_experts(b->device, list.parts, names->count,
+                                                list.n_parts / names->count, cols, b->err)))
         b->failed = !refuse_within(b->err, "%s%s", b->scope, names->set);
-    free(f.parts);
-    free(f.slices);
+    /* The mean of the sets' shares, by bytes. */
+    if (!b->failed)
+        c->chosen_share += ((double)names->n_chosen / names->count - c->chosen_share) *
+                           ((double)(c->expert_bytes - earlier_bytes) / (double)c->expert_bytes);
+    free(list.parts);
+    free(slices);
     return loaded;
 }

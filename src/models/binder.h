@@ -3,6 +3,7 @@
  * The first failure sticks and later calls do nothing, so binding is straight-line code. Without a device the
  * binder only checks and counts: a model is bound once that way before anything is loaded. */
 #pragma once
+#include "models/online_quant.h"
 #include "ops/ops.h"
 
 typedef enum {
@@ -22,7 +23,6 @@ typedef struct {
     int64_t expert_bytes, expert_fp8_values, expert_wide_values;
     double chosen_share;
     int32_t n_cache_scales;
-    int64_t n_cpu_only; /* matrices in a format that CUDA lacks */
 } weight_counts;
 
 typedef struct {
@@ -31,6 +31,7 @@ typedef struct {
     device_options sizes;
     checkpoint *checkpoint;     /* NULL for dummies */
     const json_t *quantisation; /* the config's, or NULL */
+    online_quant *online;       /* or NULL */
     bool in_drafter;
     char scope[128]; /* what names are relative to */
     weight_counts counts;

@@ -1,0 +1,20 @@
+/* --online_quant_config: which modules are quantised as they load, and a record of those that were. */
+#pragma once
+#include "base/error.h"
+#include "weights/quantise.h"
+
+typedef struct online_quant online_quant;
+
+online_quant *online_quant_read(const char *json, kaon_error *err);
+void online_quant_free(online_quant *q);
+
+/* UNSCALED for a module that keeps its format. `module` is the checkpoint's name without ".weight". */
+bool online_quant_choose(online_quant *q, const char *module, scaled_format *format, kaon_error *err);
+
+void online_quant_clear_record(online_quant *q);
+void online_quant_record(online_quant *q, const char *module, scaled_format format, int64_t stored_bytes,
+                         int64_t loaded_bytes);
+/* Fails if the record is empty. */
+bool online_quant_check_record(const online_quant *q, kaon_error *err);
+/* A line for each format, and a warning for each entry of layer_quant_config that chose nothing. */
+void online_quant_log(const online_quant *q);
