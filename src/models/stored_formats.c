@@ -55,7 +55,7 @@ static matrix_part take_unpacked(binder *b, const char *name, const char *suffix
                                  int32_t count, int32_t rows, int32_t cols) {
     matrix_part part = {.type = DT_BF16, .rows = rows};
     const stored_tensor *t = find(b, name, suffix);
-    if (t && t->type == DT_OTHER)
+    if (t && t->type == DT_OTHER && !b->failed)
         b->failed =
             !refuse(b->err, "tensor %s is %s, and must be BF16, F16, F32 or F8_E4M3", t->name, t->type_name);
     part.weight = bind_take(b, name, suffix, count, rows, cols);
@@ -80,8 +80,9 @@ matrix_part take_stored_part(binder *b, const char *module, int32_t rows, int32_
         return (matrix_part){.type = DT_BF16, .rows = rows};
     if (is_stored_as(weight, "U8") && (packed || find(b, module, ".weight_scale")))
         return take_mxfp4(b, module, packed ? ".weight_packed" : ".weight", rows, cols);
-    return take_unpacked(b, module, packed ? ".weight_packed" : ".weight", ".weight_scale_inv", 1, rows,
-                         cols);
+    if (packed)
+        b->failed = !refuse(b->err, "tensor %s is %s, and packed MXFP4 must be U8", packed->name, packed->type_name);
+    return take_unpacked(b, module, ".weight", ".weight_scale_inv", 1, rows, cols);
 }
 
 matrix_part take_stored_stack(binder *b, const char *name, int32_t count, int32_t rows, int32_t cols) {
