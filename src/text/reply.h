@@ -4,27 +4,43 @@
 #include "base/buffer.h"
 #include "base/json.h"
 
-enum { MAX_FORM_ALIASES = 4 };
+enum { MAX_FORM_ALIASES = 4, MAX_FORM_SIGNS = 2, MAX_FORM_CONTROLS = 5 };
+
+/* What a family writes around the text that follows its reasoning, and after the calls that follow that. */
+typedef struct {
+    const char *open, *close, *message_close;
+} answer_frame;
 
 /* How a family marks its reasoning. */
 typedef struct {
     const char *name; /* for --reasoning-parser */
     const char *open, *close;
-    const char *turn, *turn_end; /* around the assistant's turn in a prompt */
+    const char *turn, *turn_end;       /* around the assistant's turn in a prompt; the latter may be NULL */
+    bool is_verbatim;                  /* its template puts no white space around the markers */
+    const answer_frame *frame;         /* or NULL */
+    const char *signs[MAX_FORM_SIGNS]; /* a template that holds all these writes this form */
+    const char *controls[MAX_FORM_CONTROLS]; /* the control tokens in its markup; see reply/controls.h */
     const char *aliases[MAX_FORM_ALIASES];
 } reasoning_form;
 
 typedef enum {
-    CALL_XML,  /* <function=NAME>, then <parameter=KEY>VALUE</parameter> for each argument */
-    CALL_JSON, /* {"name": NAME, "arguments": {...}} */
+    CALL_XML,      /* <function=NAME>, then <parameter=KEY>VALUE</parameter> for each argument */
+    CALL_JSON,     /* {"name": NAME, "arguments": {...}} */
+    CALL_PAIRS,    /* NAME, then <arg_key>KEY</arg_key><arg_value>VALUE</arg_value> for each argument */
+    CALL_ID_JSON,  /* functions.NAME:INDEX, a marker, then {...} */
+    CALL_ELEMENTS, /* the attributes tool and index, then <argument key type> elements or one <json> */
 } call_layout;
 
 /* How a family writes a call: a body in some layout between two markers. */
 typedef struct {
     const char *name; /* for --tool-call-parser */
     const char *open, *close;
+    /* Around all of a reply's calls, or NULL. The text before a section is kept to the byte, and nothing in
+     * one is text. */
+    const char *section_open, *section_close;
     call_layout layout;
-    const char *sign; /* a template that holds this and `open` writes this form */
+    const char *signs[MAX_FORM_SIGNS];
+    const char *controls[MAX_FORM_CONTROLS];
     const char *aliases[MAX_FORM_ALIASES];
 } call_form;
 

@@ -1,14 +1,15 @@
 /* drive_grammar FOLDER VOCAB_SIZE END_TOKEN: answers each JSON line of standard input with one line.
  * A request holds demands: "schema", "tools", "calls", "function", "one_call", "budget", "syntax" (a form of
- * calls) and "thinking" ("open", "may" or absent). With them,
- *   "text"          -> {"taken", "ends", "free", "mask_us"}: how far the text's tokens are allowed;
+ * calls), "reasoning" (a form of it) and "thinking" ("open", "may" or absent). With them,
+ *   "text" or "ids" -> {"taken", "ends", "free", "mask_us"}: how far the text's tokens are allowed;
  *                      if it may end there, also "reply", as the reply parser reads it
  *   "walks", "seed" -> {"replies"}: random replies under the masks, as the reply parser reads them
+ * "closer" is the markup after a raw value, which walks write now and then.
  * "drafts" asks for so many further masks at each token. With "audit", each mask must equal what advancing
  * allows, for every token, and each draft's mask the one that advancing leads to. */
 #include "text/grammar.h"
 #include "base/memory.h"
-#include "text/reply/parser.h"
+#include "text/reply/stream.h"
 
 #include <assert.h>
 #include <stdio.h>
@@ -132,7 +133,7 @@ static bool is_favoured(const session *s, int32_t token, uint32_t taste) {
 
 /* Writes the tag that ends a raw value, which chance would never spell. */
 static void close_raw_value(session *s, token_guide *g, token_list *tokens) {
-    static const char tag[] = "\n</parameter>\n";
+    const char *tag = *text_of(s, "closer") ? text_of(s, "closer") : "\n</parameter>\n";
     token_list ids = {0};
     kaon_error err;
     tokenizer_encode(s->tokenizer, &ids, tag, strlen(tag), false, &err);
@@ -162,22 +163,19 @@ static int32_t pick(session *s) {
 
 static json_t *read_back(const session *s, const token_list *tokens, bool ended) {
     static const char *const kinds[] = {"reasoning", "text", "call", "arguments", "end"};
-    reply_parts parts = {0};
-    reply_parser *parser = reply_parser_new(&s->demands.format, &parts);
-    for (int32_t i = 0; i < tokens->n - ended; i++) {
-        size_t len;
-        const char *bytes = tokenizer_bytes(s->tokenizer, tokens->ids[i], &len);
-        reply_parser_push(parser, bytes, len);
-    }
-    reply_parser_finish(parser, ended ? REPLY_ENDED : REPLY_CUT_OFF);
+    reply_stream *stream = reply_stream_new(s->tokenizer, &(text_stream_options){.skip_special_tokens = true},
+                                            &s->demands.format);
+    for (int32_t i = 0; i < tokens->n - ended; i++)
+        reply_stream_push(stream, tokens->ids[i], true);
+    reply_stream_finish(stream, ended ? REPLY_ENDED : REPLY_CUT_OFF, true);
+    const reply_parts parts = *reply_stream_take(stream).parts;
     json_t *list = json_array(), *ids = json_array();
     for (const reply_part *p = parts.items; p && p < parts.items + parts.n; p++)
         json_array_append_new(
             list, json_pack("[ss%]", kinds[p->kind], p->len ? parts.bytes.data + p->at : "", p->len));
     for (int32_t i = 0; i < tokens->n; i++)
         json_array_append_new(ids, json_integer(tokens->ids[i]));
-    reply_parser_free(parser);
-    reply_parts_free(&parts);
+    reply_stream_free(stream);
     return json_pack("{sb so so}", "ended", ended, "parts", list, "ids", ids);
 }
 
@@ -204,12 +202,15 @@ static json_t *walk(session *s) {
 }
 
 static json_t *run(session *s) {
-    const json_t *text = json_member(s->request, "text");
-    if (text) {
+    const json_t *text = json_member(s->request, "text"), *ids = json_member(s->request, "ids");
+    if (text || ids) {
         token_list tokens = {0};
         kaon_error err;
-        tokenizer_encode(s->tokenizer, &tokens, json_string_value(text), json_string_length(text), false,
-                         &err);
+        if (text)
+            tokenizer_encode(s->tokenizer, &tokens, json_string_value(text), json_string_length(text), false,
+                             &err);
+        for (size_t i = 0; i < json_array_size(ids); i++)
+            token_list_push(&tokens, (int32_t)json_integer_value(json_array_get(ids, i)));
         json_t *result = follow(s, &tokens);
         if (json_is_true(json_member(result, "ends"))) {
             token_list_push(&tokens, s->end_token);
@@ -241,9 +242,9 @@ static json_t *answer(session *s, grammar_compiler *compiler) {
         .function = text_of(s, "function"),
     };
     kaon_error err;
-    bool is_plain = !strcmp(syntax, "none");
+    const char *usual = strcmp(syntax, "none") ? "qwen3" : "none", *reasoning = text_of(s, "reasoning");
     double start = thread_us();
-    if (!reply_syntax_choose(&s->demands.format.syntax, "", is_plain ? "none" : "qwen3",
+    if (!reply_syntax_choose(&s->demands.format.syntax, "", *reasoning ? reasoning : usual,
                              *syntax ? syntax : "qwen3_coder", &err) ||
         !grammar_compile(compiler, &s->grammar, &s->demands, &err))
         return json_pack("{ss ss}", "error", err.message, "field", err.field);

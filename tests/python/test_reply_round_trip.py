@@ -99,9 +99,8 @@ def test_json_calls_parse_back(build_dir):
     check_round_trips(build_dir, JSON_CALLS.read_text(), "hermes")
 
 
-@pytest.mark.parametrize("name", ["glm-5.2", "Kimi-K3", "deepseek-v4.1-flash"])
-def test_other_families_are_not_taken_for_a_known_call_form(build_dir, shared, name):
-    template = (shared / "models/configs" / f"{name}.jinja").read_text()
+def test_another_family_is_not_taken_for_a_known_call_form(build_dir, shared):
+    template = (shared / "models/configs/deepseek-v4.1-flash.jinja").read_text()
     [parsed] = parse_all(build_dir, [{"template": template, "prompt": "", "reply": ""}])
     assert parsed["forms"][1] is None
 

@@ -90,11 +90,11 @@ static void describe(buffer *out, const reply_demands *d) {
     const reasoning_form *reasoning = f->syntax.reasoning;
     const call_form *calls = f->tools ? f->syntax.calls : NULL;
     bool is_forced = d->calls != CALLS_AUTO;
-    json_t *all = json_pack(
-        "[bb ss iss ib s? O? O?]", f->starts_in_reasoning, f->may_reason, reasoning ? reasoning->open : "",
-        reasoning ? reasoning->close : "", calls ? (int)calls->layout : -1, calls ? calls->open : "",
-        calls ? calls->close : "", (int)d->calls, f->one_call, d->calls == CALLS_NAMED ? d->function : NULL,
-        is_forced ? NULL : d->schema, calls && (is_forced || d->schema) ? f->tools : NULL);
+    json_t *all =
+        json_pack("[bb s?s?b ib s? O? O?]", f->starts_in_reasoning, f->may_reason,
+                  reasoning ? reasoning->name : NULL, f->syntax.calls ? f->syntax.calls->name : NULL,
+                  calls != NULL, (int)d->calls, f->one_call, d->calls == CALLS_NAMED ? d->function : NULL,
+                  is_forced ? NULL : d->schema, calls && (is_forced || d->schema) ? f->tools : NULL);
     if (all)
         json_dump_callback(all, append_json, out, JSON_COMPACT);
     json_decref(all);

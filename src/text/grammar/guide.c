@@ -1,5 +1,6 @@
 /* Follows a reply through its reasoning and its answer. */
 #include "text/grammar/reply_rules.h"
+#include "text/reply/controls.h"
 #include "text/unicode.h"
 
 #include <string.h>
@@ -14,7 +15,7 @@ typedef enum {
 typedef struct {
     reply_phase phase;
     int32_t n_reasoned;
-    int32_t n_marker_tokens; /* of the marker that is being forced */
+    int32_t n_marker_tokens; /* of the marker that is being written */
     int32_t marker_state, char_state;
     thread_span threads; /* of a bound answer */
 } reply_position;
@@ -48,11 +49,20 @@ static bool is_mid_char(const reply_guide *g) {
     return !accepts(g->rules->characters, g->at.char_state);
 }
 
+/* Whether the closing marker's first token says that it has begun. Other markers are known by their bytes. */
+static bool closes_by_token(const reply_guide *g) {
+    const token_list *close = &g->rules->close_tokens;
+    return close->n == 1 || !mask_is_text(g->vocabulary->masks, close->ids[0]);
+}
+
 /* The only token that may come, or -1. */
 static int32_t forced_token(const reply_guide *g) {
     if (g->at.phase == OPENING)
         return g->rules->open_tokens.ids[g->at.n_marker_tokens];
-    return is_over_budget(g) && !is_mid_char(g) ? g->rules->close_tokens.ids[g->at.n_marker_tokens] : -1;
+    bool must_finish = g->at.phase == REASONING && is_bound(g) && g->at.n_marker_tokens;
+    return must_finish || (is_over_budget(g) && !is_mid_char(g))
+               ? g->rules->close_tokens.ids[g->at.n_marker_tokens]
+               : -1;
 }
 
 static void begin_reasoning(reply_guide *g) {
@@ -85,7 +95,7 @@ static void allow_answer(reply_guide *g, uint32_t *mask) {
     const token_list *markers = &g->rules->rules.marker_tokens;
     mask_add_threads(g->vocabulary->masks, mask, &g->matcher, g->at.threads);
     for (int32_t i = 0; i < markers->n; i++)
-        if (takes_symbol(g, SYMBOL_FIRST_TOKEN + markers->ids[i]))
+        if (takes_symbol(g, FIRST_MARKER_BYTE + i))
             mask_allow(mask, markers->ids[i]);
     if (takes_symbol(g, SYMBOL_END))
         allow_end(g, mask);
@@ -109,7 +119,7 @@ static void write_mask(reply_guide *g, uint32_t *mask) {
         mask_add_inside(
             v->masks, mask,
             (open_text){.automaton = r->reasoning, .state = g->at.marker_state, .spare_chars = NO_LIMIT});
-        if (r->close_tokens.n == 1)
+        if (closes_by_token(g))
             mask_allow(mask, r->close_tokens.ids[0]);
     } else {
         allow_answer(g, mask);
@@ -137,27 +147,28 @@ static bool pass_reasoning(reply_guide *g, int32_t token, const char *bytes, siz
     const reply_rules *r = g->rules;
     int32_t state = automaton_run(r->reasoning, g->at.marker_state, bytes, len), forced = forced_token(g);
     bool is_text = mask_is_text(g->vocabulary->masks, token);
-    bool is_marker = r->close_tokens.n == 1 && token == r->close_tokens.ids[0];
+    bool begins_marker = closes_by_token(g) && token == r->close_tokens.ids[0];
     bool allowed = forced >= 0         ? token == forced
                    : is_over_budget(g) ? is_text && only_continues_char(g, bytes, len)
-                                       : !is_bound(g) || is_marker || (is_text && state != STATE_DEAD);
+                                       : !is_bound(g) || begins_marker || (is_text && state != STATE_DEAD);
     if (!allowed)
         return false;
     g->at.marker_state = state;
     g->at.char_state = follow_chars(r->characters, g->at.char_state, bytes, len);
     g->at.n_reasoned += g->at.n_reasoned < g->budget;
-    g->at.n_marker_tokens += forced >= 0;
-    if (is_marker || accepts(r->reasoning, state) || g->at.n_marker_tokens == r->close_tokens.n)
+    int32_t n_written = g->at.n_marker_tokens;
+    bool goes_on = forced >= 0 || (n_written && token == r->close_tokens.ids[n_written]);
+    g->at.n_marker_tokens = goes_on ? n_written + 1 : begins_marker;
+    if (accepts(r->reasoning, state) || g->at.n_marker_tokens == r->close_tokens.n)
         begin_answer(g, r->answer_after_reasoning);
     return true;
 }
 
 static bool pass_answer(reply_guide *g, int32_t token, const char *bytes, size_t len) {
-    const token_list *markers = &g->rules->rules.marker_tokens;
     int32_t symbol = is_end_token(g, token) ? SYMBOL_END : -1;
-    for (int32_t i = 0; i < markers->n; i++)
-        if (token == markers->ids[i] && takes_symbol(g, SYMBOL_FIRST_TOKEN + token))
-            symbol = SYMBOL_FIRST_TOKEN + token;
+    int32_t marker = rules_marker_byte(&g->rules->rules, token);
+    if (marker >= 0 && takes_symbol(g, marker))
+        symbol = marker;
     if (symbol < 0 && !mask_is_text(g->vocabulary->masks, token))
         return false;
     thread_span threads = matcher_read(&g->matcher, g->at.threads, symbol, bytes, len);
@@ -206,7 +217,9 @@ static bool pass(reply_guide *g, int32_t token) {
         return false;
     size_t len;
     const char *bytes = tokenizer_bytes(g->vocabulary->tokenizer, token, &len);
-    return pass_text(g, token, bytes, len);
+    /* A control token is read as its byte, so that text which spells one is not taken for it. */
+    int32_t marker = is_written_as_control(bytes, len) ? rules_marker_byte(&g->rules->rules, token) : -1;
+    return marker < 0 ? pass_text(g, token, bytes, len) : pass_text(g, token, &(char){(char)marker}, 1);
 }
 
 static int32_t count_free(const token_guide *guide) {

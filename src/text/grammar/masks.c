@@ -6,6 +6,7 @@
 #include "text/grammar/hashing.h"
 #include "text/grammar/recent.h"
 #include "text/grammar/token_trie.h"
+#include "text/reply/controls.h"
 
 #include <immintrin.h>
 #include <pthread.h>
@@ -76,7 +77,10 @@ mask_maker *mask_maker_new(const tokenizer *t, int32_t vocab_size, const token_l
     for (int32_t id = 0; id < min_int(vocab_size, tokenizer_size(t)); id++) {
         size_t len;
         const char *bytes = tokenizer_bytes(t, id, &len);
-        bool is_text = len > 0 && len <= MAX_TOKEN_BYTES && !tokenizer_is_special(t, id);
+        bool is_text = len > 0 && len <= MAX_TOKEN_BYTES && !tokenizer_is_special(t, id) &&
+                       !is_written_as_control(bytes, len);
+        for (size_t i = 0; i < len; i++)
+            is_text &= (uint8_t)bytes[i] < FIRST_MARKER_BYTE;
         for (int32_t i = 0; i < eos_tokens->n; i++)
             is_text &= id != eos_tokens->ids[i];
         if (!is_text)

@@ -17,7 +17,8 @@ static inline bool mask_allows(const uint32_t *mask, int32_t token) {
     return mask[token / 32] >> (token % 32) & 1;
 }
 
-/* Whether a token stands for its bytes. Those that do not are special, end tokens, or without text. */
+/* Whether a token stands for its bytes. Those that do not are special, control or end tokens, or are
+ * empty, or hold a byte that stands for a marker. */
 bool mask_is_text(const mask_maker *k, int32_t token);
 /* Whether some token is just this byte. */
 bool mask_can_spell(const mask_maker *k, uint8_t byte);

@@ -136,10 +136,6 @@ static void feed_rule(matcher *m, frame f, const rule *r, int32_t symbol) {
     case RULE_WORDS:
         feed_words(m, f, r, symbol);
         break;
-    case RULE_TOKEN:
-        if (symbol == SYMBOL_FIRST_TOKEN + r->token)
-            matcher_emit(m, frame_below(m, &f));
-        break;
     case RULE_STRING:
     case RULE_RAW:
         feed_text(m, f, r, symbol);
@@ -248,8 +244,8 @@ static bool is_inside_string(const matcher *m, const frame *f) {
 
 open_text rule_open_text(const rule *r, int32_t state) {
     if (r->kind == RULE_RAW)
-        return (open_text){r->text, state, NO_LIMIT, '\n', "<"};
-    return (open_text){r->text, state, NO_LIMIT, key_closer(r), ",:]} \n"};
+        return (open_text){r->text, state, NO_LIMIT, (char)r->closer, "</|"};
+    return (open_text){r->text, state, NO_LIMIT, (char)r->closer, ",:]} \n<"};
 }
 
 open_text matcher_open_text(const matcher *m, const frame *thread) {

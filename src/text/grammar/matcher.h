@@ -3,8 +3,8 @@
 #pragma once
 #include "text/grammar/rules.h"
 
-/* Symbols below these are bytes. */
-enum { SYMBOL_END = 256, SYMBOL_FIRST_TOKEN };
+/* The other symbols are bytes. */
+enum { SYMBOL_END = 256 };
 
 typedef enum {
     FRAME_RULE,

@@ -143,7 +143,7 @@ void matcher_feed_free_key(matcher *m, frame f, const rule *r, int32_t symbol) {
         return;
     }
     frame object = frame_below(m, &f);
-    if (!state->accepts || symbol != key_closer(r) || is_taken(m, &object, r, f.text.key_hash))
+    if (!state->accepts || symbol != r->closer || is_taken(m, &object, r, f.text.key_hash))
         return;
     f.kind = FRAME_USED_KEY;
     f.below = object.below;
@@ -154,7 +154,7 @@ void matcher_feed_free_key(matcher *m, frame f, const rule *r, int32_t symbol) {
 
 void matcher_feed_arguments(matcher *m, frame f, const rule *r, int32_t symbol) {
     f.depth += f.list.phase == UNOPENED;
-    if (symbol == '<')
+    if (symbol == r->opener)
         start_key(m, f, r, symbol);
     if (may_close(&f, r))
         matcher_feed(m, frame_below(m, &f), symbol);

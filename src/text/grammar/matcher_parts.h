@@ -19,10 +19,6 @@ static inline bool rule_fits(const matcher *m, int32_t index, int depth) {
     return rule_at(m->rules, index)->height <= MAX_NESTING - depth;
 }
 
-static inline char key_closer(const rule *object) {
-    return object->kind == RULE_ARGUMENTS ? '>' : '"';
-}
-
 /* matcher_lists.c */
 void matcher_feed_list(matcher *m, frame f, const rule *r, int32_t symbol);
 void matcher_feed_arguments(matcher *m, frame f, const rule *r, int32_t symbol);

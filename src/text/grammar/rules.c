@@ -2,6 +2,7 @@
 
 #include "text/grammar/hashing.h"
 
+#include <assert.h>
 #include <string.h>
 
 void rule_set_init(rule_set *s, uint64_t seed, uint64_t id) {
@@ -42,7 +43,7 @@ const automaton *rule_set_keep(rule_set *s, automaton *a) {
 
 int32_t rules_add(rule_set *s, rule_kind kind) {
     rule *r = xmalloc(sizeof *r);
-    *r = (rule){.kind = kind, .height = NEVER, .max = NO_LIMIT, .rest = NEVER_RULE};
+    *r = (rule){.kind = kind, .height = NEVER, .max = NO_LIMIT, .rest = NEVER_RULE, .closer = '"'};
     return APPEND(s->rules, r);
 }
 
@@ -56,6 +57,20 @@ int32_t rules_add_text(rule_set *s, const char *text) {
     int32_t index = rules_add(s, RULE_WORDS);
     rules_add_word(s, index, text, strlen(text), EMPTY_RULE);
     return index;
+}
+
+int32_t rules_marker_byte(const rule_set *s, int32_t token) {
+    for (int32_t i = 0; i < s->marker_tokens.n; i++)
+        if (s->marker_tokens.ids[i] == token)
+            return FIRST_MARKER_BYTE + i;
+    return -1;
+}
+
+uint8_t rules_add_marker(rule_set *s, int32_t token) {
+    if (!token_list_has(&s->marker_tokens, token))
+        token_list_push(&s->marker_tokens, token);
+    assert(FIRST_MARKER_BYTE + s->marker_tokens.n <= 256);
+    return (uint8_t)rules_marker_byte(s, token);
 }
 
 uint64_t hash_key_byte(const rule_set *s, uint64_t hash, uint8_t byte) {

@@ -6,9 +6,10 @@
 #include "text/grammar/numerals.h"
 
 enum {
-    MAX_NESTING = 64,       /* of arrays and objects */
-    MAX_ALTERNATIVES = 128, /* of one value, and readings of one text */
-    MAX_UNORDERED = 64,     /* properties that may come in any order */
+    MAX_NESTING = 64,         /* of arrays and objects */
+    MAX_ALTERNATIVES = 128,   /* of one value, and readings of one text */
+    MAX_UNORDERED = 64,       /* properties that may come in any order */
+    FIRST_MARKER_BYTE = 0xf5, /* UTF-8 has none from here on, so they stand for the markers' own tokens */
     NO_LIMIT = INT32_MAX,
     NO_RULE = -1,
     EMPTY_RULE = 0, /* only the empty text */
@@ -19,9 +20,8 @@ typedef enum {
     RULE_SEQUENCE, /* the children in turn */
     RULE_UNION,    /* one of the children */
     RULE_WORDS,    /* one of the words, and then the rule that it names */
-    RULE_TOKEN,    /* a marker's own token */
     RULE_STRING,   /* text between quotes */
-    RULE_RAW,      /* text that a line break and a tag must follow */
+    RULE_RAW,      /* text that a closing tag must follow */
     RULE_NUMBER,
     RULE_ARRAY,     /* the children are its first items */
     RULE_OBJECT,    /* the children are its properties' values, and the words their keys */
@@ -46,15 +46,15 @@ typedef struct {
     token_list next_required; /* [properties + 1] the first required one from here on, or their number */
     bool ordered;             /* properties come in their order */
     bool may_be_raw;          /* a union with a RULE_RAW among its children */
-    int32_t token;
+    uint8_t opener, closer;   /* the first and last bytes of a key, or the first after raw text */
     numeral_range range;
 } rule;
 
 typedef struct {
     GROWING(rule *) rules;
     GROWING(automaton *) automata;
-    token_list marker_tokens;
-    uint64_t seed; /* secret, so that no input can be made to collide */
+    token_list marker_tokens; /* by their bytes, less FIRST_MARKER_BYTE */
+    uint64_t seed;            /* secret, so that no input can be made to collide */
     uint64_t id;
 } rule_set;
 
@@ -74,5 +74,9 @@ int32_t rules_add_parent(rule_set *s, rule_kind kind, const int32_t *children, i
 #define RULES_OF(...) (int32_t[]){__VA_ARGS__}, (int32_t)(sizeof((int32_t[]){__VA_ARGS__}) / sizeof(int32_t))
 int32_t rules_add_text(rule_set *s, const char *text);
 void rules_add_word(rule_set *s, int32_t index, const char *bytes, size_t len, int32_t target);
+/* Returns the byte that stands for the token. */
+uint8_t rules_add_marker(rule_set *s, int32_t token);
+/* The same for a token that may have been added; else -1. */
+int32_t rules_marker_byte(const rule_set *s, int32_t token);
 
 uint64_t hash_key_byte(const rule_set *s, uint64_t hash, uint8_t byte);

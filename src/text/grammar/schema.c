@@ -16,7 +16,7 @@ typedef struct {
 static int32_t rule_for(schema_compiler *c, merged_schema m, value_form form) {
     if (m.lost_types == TYPE_ANY)
         return NEVER_RULE;
-    uint64_t key = hash_with(hash_with(form.kind, form.read_as), m.overflowed);
+    uint64_t key = hash_with(hash_with(form.kind, form.read_as), 2 * m.lost_types + m.overflowed);
     for (int32_t i = 0; i < m.n; i++)
         key += mix64((uintptr_t)m.parts[i]);
     int32_t index = hash_map_get(&c->known_values, key);
@@ -77,33 +77,79 @@ static bool wants_free_keys(const merged_schema *m) {
     return !lists;
 }
 
+static int32_t add_element_value(schema_compiler *c, const char *attributes, int32_t value) {
+    const argument_markup *markup = &c->request->markup;
+    char *open = xsprintf("%s%s", attributes, markup->value_open);
+    int32_t before = rules_add_text(c->rules, open), after = rules_add_text(c->rules, markup->value_close);
+    free(open);
+    return rules_add_parent(c->rules, RULE_SEQUENCE, RULES_OF(before, value, after));
+}
+
+/* The element names its value's type, so a string may look like anything. */
+static int32_t add_typed_values(schema_compiler *c, merged_schema value) {
+    static const struct {
+        unsigned types;
+        const char *attribute;
+    } kinds[] = {
+        {TYPE_STRING, " type=\"string\""},   {TYPE_NUMBER, " type=\"number\""},
+        {TYPE_BOOLEAN, " type=\"boolean\""}, {TYPE_NULL, " type=\"null\""},
+        {TYPE_OBJECT, " type=\"object\""},   {TYPE_ARRAY, " type=\"array\""},
+    };
+    int32_t choice = rules_add(c->rules, RULE_UNION);
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        merged_schema narrowed = value;
+        narrowed.lost_types |= TYPE_ANY & ~kinds[i].types;
+        value_form form = {.kind = kinds[i].types == TYPE_STRING ? AS_XML_VALUE : AS_JSON};
+        if (narrowed.lost_types != TYPE_ANY)
+            token_list_push(&rule_at(c->rules, choice)->children,
+                            add_element_value(c, kinds[i].attribute, rule_for(c, narrowed, form)));
+    }
+    return choice;
+}
+
 static int32_t property_rule(schema_compiler *c, const schema_job *job, const char *name) {
     merged_schema value = merged_property(c, &job->schema, name);
     if (job->form.kind != AS_XML_ARGUMENTS)
         return rule_for(c, value, PLAIN);
-    if (name && (!*name || strpbrk(name, "<>\n") || strlen(name) >= MAX_NAME_BYTES))
-        return NEVER_RULE;
     if (!effort_spend(c->effort, 20000))
         return NEVER_RULE;
+    if (c->request->markup.spell_attribute)
+        return add_typed_values(c, value);
     span key = {name ? name : "", name ? strlen(name) : 0};
     value_form form = {AS_XML_VALUE, tool_argument_kinds(c->request->function, key)};
-    return rules_add_parent(c->rules, RULE_SEQUENCE,
-                            RULES_OF(rules_add_text(c->rules, "\n"), rule_for(c, value, form),
-                                     rules_add_text(c->rules, "\n</parameter>\n")));
+    return add_element_value(c, "", rule_for(c, value, form));
+}
+
+/* Each is false if the reply parser could not read the key back. */
+
+static bool spell_element_key(buffer *out, const argument_markup *markup, const char *name,
+                              const automaton *unbanned) {
+    buffer_puts(out, markup->key_open);
+    size_t start = out->len;
+    if (markup->spell_attribute)
+        markup->spell_attribute(out, name, strlen(name));
+    else
+        buffer_puts(out, name);
+    bool is_readable = out->len - start < MAX_NAME_BYTES &&
+                       automaton_run(unbanned, STATE_START, name, strlen(name)) != STATE_DEAD &&
+                       (markup->spell_attribute || (*name && !strpbrk(name, "<>\n")));
+    buffer_puts(out, markup->key_close);
+    return is_readable;
+}
+
+static bool spell_json_key(buffer *out, const char *name, const automaton *unbanned) {
+    buffer_putc(out, '"');
+    spell_json(out, name, strlen(name));
+    buffer_putc(out, '"');
+    return automaton_run(unbanned, STATE_START, out->data, out->len) != STATE_DEAD;
 }
 
 static void add_property(schema_compiler *c, const schema_job *job, int32_t object, const char *name,
                          const automaton *unbanned) {
     buffer key = {0};
-    bool can_be_written = true;
-    if (job->form.kind == AS_XML_ARGUMENTS) {
-        buffer_printf(&key, "<parameter=%s>", name);
-    } else {
-        buffer_putc(&key, '"');
-        spell_json(&key, name, strlen(name));
-        buffer_putc(&key, '"');
-        can_be_written = automaton_run(unbanned, STATE_START, key.data, key.len) != STATE_DEAD;
-    }
+    bool can_be_written = job->form.kind == AS_XML_ARGUMENTS
+                              ? spell_element_key(&key, &c->request->markup, name, unbanned)
+                              : spell_json_key(&key, name, unbanned);
     token_list *values = &rule_at(c->rules, object)->children;
     rules_add_word(c->rules, object, key.data, key.len, values->n);
     token_list_push(values, can_be_written ? property_rule(c, job, name) : NEVER_RULE);
@@ -117,6 +163,11 @@ static bool add_object(schema_compiler *c, const schema_job *job) {
     bool is_xml = job->form.kind == AS_XML_ARGUMENTS;
     int32_t object = add_to_union(c, job, is_xml ? RULE_ARGUMENTS : RULE_OBJECT);
     rule *r = rule_at(c->rules, object);
+    if (is_xml) {
+        const argument_markup *markup = &c->request->markup;
+        r->opener = markup->key_open[0];
+        r->closer = markup->key_close[strlen(markup->key_close) - 1];
+    }
     json_t *names = list_properties(c, &job->schema), *required;
     int32_t n = (int32_t)json_object_size(names);
     const char *name;

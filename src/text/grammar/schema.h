@@ -7,14 +7,22 @@
 typedef enum {
     SHAPE_VALUE,          /* any JSON; properties come in the schema's order */
     SHAPE_JSON_ARGUMENTS, /* an object; properties come in any order */
-    SHAPE_XML_ARGUMENTS,  /* the same, as <parameter> elements */
+    SHAPE_XML_ARGUMENTS,  /* the same, as elements with raw strings */
 } schema_shape;
+
+/* What stands around an argument's key and its value, as rules read it. None is empty. */
+typedef struct {
+    const char *key_open, *key_close, *value_open, *value_close;
+    /* If not NULL, the key is an attribute, and a second one gives the value's type. */
+    void (*spell_attribute)(buffer *out, const char *text, size_t len);
+} argument_markup;
 
 typedef struct {
     const json_t *schema;
     schema_shape shape;
     const char *banned;     /* a pattern of bytes that no string may hold */
     const json_t *function; /* the tool's declaration, by which raw arguments get their types back */
+    argument_markup markup; /* for SHAPE_XML_ARGUMENTS */
 } schema_request;
 
 /* Whether anything satisfies the rule shows only after rule_set_finish. */

@@ -56,8 +56,16 @@ const automaton *free_key_text(schema_compiler *c, bool is_xml) {
     const automaton *known = recall(c, 0);
     if (known)
         return known;
+    /* The key's last byte is the rule's closer. */
+    const argument_markup *markup = &c->request->markup;
+    char *unclosed = xsprintf("%.*s", (int)strlen(markup->key_close) - 1, markup->key_close);
+    char *before = pattern_quote(markup->key_open), *after = pattern_quote(unclosed);
+    automaton *a = pattern_compile_printf(SPELL_BYTE, c->effort, "^%s[-\\w.$]+%s$", before, after);
+    free(unclosed);
+    free(before);
+    free(after);
     hash_map_set(&c->known_texts, 0, c->rules->automata.n);
-    return rule_set_keep(c->rules, compile(c, "^<parameter=[-\\w.$]+$", SPELL_BYTE));
+    return rule_set_keep(c->rules, a);
 }
 
 /* Raw strings that the reply parser would read back as something else. */
@@ -142,6 +150,8 @@ static bool add_string(schema_compiler *c, const schema_job *job) {
         r->kind = RULE_UNION;
         return true;
     }
+    if (is_raw(job))
+        r->closer = c->request->markup.value_close[0];
     /* Where anything is allowed, it does not matter what the text is read as. */
     r->text = string_text(c, &job->schema, is_raw(job), job->schema.n ? job->form.read_as : 0, &r->min);
     rule_at(c->rules, job->rule)->may_be_raw |= is_raw(job);

@@ -85,8 +85,12 @@ void call_begin(call_writer *w, span name, const json_t *function) {
     put(w, "{");
 }
 
-bool call_has_key(const call_writer *w, span key) {
+static bool call_has_key(const call_writer *w, span key) {
     return json_object_getn(w->keys, key.at, key.len) != NULL;
+}
+
+bool call_awaits(const call_writer *w, span key) {
+    return !call_has_key(w, key) && tool_declares(w->function, key);
 }
 
 void call_begin_value(call_writer *w, span key, unsigned kinds) {

@@ -21,7 +21,8 @@ typedef struct {
 } call_writer;
 
 void call_begin(call_writer *w, span name, const json_t *function);
-bool call_has_key(const call_writer *w, span key);
+/* Whether the function declares the key, and the call has not used it. */
+bool call_awaits(const call_writer *w, span key);
 /* Ends the value before. The new one becomes one of `kinds` if it reads as such, and else a string. */
 void call_begin_value(call_writer *w, span key, unsigned kinds);
 void call_add_to_value(call_writer *w, span text);

@@ -1,31 +1,83 @@
 /* The forms that families write their replies in, and what a template and a prompt say about them. */
 #include "base/numbers.h"
 #include "text/reply.h"
+#include "text/reply/markup.h"
 #include "text/reply/scan.h"
 
+static const answer_frame K3_FRAME = {K3_START("response"), K3_END("response"), K3_END("message")};
+
+/* In each table, the first row that a template fits is chosen. A row without signs goes by either marker. */
 static const reasoning_form REASONING_FORMS[] = {
+    {.name = "kimi_k3",
+     .open = K3_START("think"),
+     .close = K3_END("think"),
+     .turn = K3_START("message role=\"assistant\""),
+     .turn_end = "<|end_of_msg|>",
+     .is_verbatim = true,
+     .frame = &K3_FRAME,
+     .signs = {K3_OPEN, "<|end_of_msg|>"},
+     .controls = {K3_OPEN, K3_CLOSE, K3_SEP}},
+    {.name = "glm45",
+     .open = "<think>",
+     .close = "</think>",
+     .turn = "<|assistant|>",
+     .is_verbatim = true,
+     .signs = {"[gMASK]", "</think>"},
+     .aliases = {"glm47"}},
     {.name = "qwen3",
      .open = "<think>",
      .close = "</think>",
      .turn = "<|im_start|>assistant\n",
      .turn_end = "<|im_end|>",
-     .aliases = {"deepseek_r1", "deepseek_v3", "glm45"}},
+     .aliases = {"deepseek_r1", "deepseek_v3"}},
 };
 
-/* The first row that a template fits is chosen. */
 static const call_form CALL_FORMS[] = {
+    {.name = "kimi_k3",
+     .open = K3_OPEN "call",
+     .close = K3_END("call"),
+     .section_open = K3_START("tools"),
+     .section_close = K3_END("tools"),
+     .layout = CALL_ELEMENTS,
+     .signs = {K3_OPEN, "<|end_of_msg|>"},
+     .controls = {K3_OPEN, K3_CLOSE, K3_SEP}},
+    {.name = "kimi_k2",
+     .open = K2_CALL,
+     .close = K2_CALL_END,
+     .section_open = K2_SECTION,
+     .section_close = K2_SECTION_END,
+     .layout = CALL_ID_JSON,
+     .signs = {K2_SECTION, K2_ARGUMENTS},
+     .controls = {K2_SECTION, K2_SECTION_END, K2_CALL, K2_CALL_END, K2_ARGUMENTS}},
+    {.name = "glm47",
+     .open = "<tool_call>",
+     .close = "</tool_call>",
+     .layout = CALL_PAIRS,
+     .signs = {"<tool_call>", GLM_KEY},
+     .aliases = {"glm45", "glm"}},
     {.name = "qwen3_coder",
      .open = "<tool_call>",
      .close = "</tool_call>",
      .layout = CALL_XML,
-     .sign = "<function=",
+     .signs = {"<tool_call>", "<function="},
      .aliases = {"qwen3_xml"}},
     {.name = "hermes",
      .open = "<tool_call>",
      .close = "</tool_call>",
      .layout = CALL_JSON,
-     .sign = "\"arguments"},
+     .signs = {"<tool_call>", "\"arguments"}},
 };
+
+static bool has_signs(const char *source, const char *const *signs) {
+    for (int i = 0; i < MAX_FORM_SIGNS; i++)
+        if (!strstr(source, signs[i]))
+            return false;
+    return true;
+}
+
+static bool writes_reasoning(const char *source, const reasoning_form *f) {
+    return f->signs[0] ? has_signs(source, f->signs) : strstr(source, f->open) || strstr(source, f->close);
+}
 
 /* A look through one table for what an option asks. */
 typedef struct {
@@ -61,8 +113,7 @@ static bool end_search(search *s, bool found, kaon_error *err) {
 static bool choose_reasoning(reply_syntax *out, const char *source, const char *name, kaon_error *err) {
     search s = {.option = "--reasoning-parser", .wanted = name};
     for (const reasoning_form *f = REASONING_FORMS; f < REASONING_FORMS + COUNT_OF(REASONING_FORMS); f++)
-        if (!out->reasoning &&
-            row_fits(&s, f->name, f->aliases, strstr(source, f->open) || strstr(source, f->close)))
+        if (!out->reasoning && row_fits(&s, f->name, f->aliases, writes_reasoning(source, f)))
             out->reasoning = f;
     return end_search(&s, out->reasoning != NULL, err);
 }
@@ -70,8 +121,7 @@ static bool choose_reasoning(reply_syntax *out, const char *source, const char *
 static bool choose_calls(reply_syntax *out, const char *source, const char *name, kaon_error *err) {
     search s = {.option = "--tool-call-parser", .wanted = name};
     for (const call_form *f = CALL_FORMS; f < CALL_FORMS + COUNT_OF(CALL_FORMS); f++)
-        if (!out->calls &&
-            row_fits(&s, f->name, f->aliases, strstr(source, f->open) && strstr(source, f->sign)))
+        if (!out->calls && row_fits(&s, f->name, f->aliases, has_signs(source, f->signs)))
             out->calls = f;
     return end_search(&s, out->calls != NULL, err);
 }
@@ -127,7 +177,7 @@ reply_format reply_format_for(reply_syntax syntax, const char *prompt, size_t le
     format.may_reason = true;
     if (ends_with(text, form->open))
         format.starts_in_reasoning = true;
-    else if (!ends_with(text, form->turn_end) && skip_past_last(&text, form->turn))
+    else if (!(form->turn_end && ends_with(text, form->turn_end)) && skip_past_last(&text, form->turn))
         continue_turn(&format, text);
     return format;
 }

@@ -21,6 +21,13 @@ typedef struct {
     size_t n_quoted; /* elements that it has opened and not closed */
 } xml_value;
 
+typedef struct {
+    size_t n_quoted;  /* values that it has opened and not closed */
+    bool quotes_call; /* it holds a call's opening marker */
+} pair_value;
+
+typedef enum { BETWEEN_ELEMENTS, IN_ARGUMENT_ELEMENT, IN_JSON_ELEMENT } element_place;
+
 typedef enum { JSON_AT_MEMBER, JSON_IN_STRING, JSON_IN_OTHER, JSON_IN_BODY, JSON_AT_TAIL } json_place;
 
 typedef struct {
@@ -33,9 +40,12 @@ typedef struct {
     const call_form *form;
     const json_t *tools;
     call_writer writer;
-    buffer raw; /* what was read while it is not known to be a call */
+    buffer raw;       /* what was read while it is not known to be a call */
+    buffer attribute; /* the latest, without its escapes */
+    element_place element;
     union {
         xml_value xml;
+        pair_value pair;
         json_position json;
     };
 } call_reader;
@@ -45,7 +55,30 @@ typedef struct {
     bool (*open)(call_reader *r, scan *in, call_place place, body_status *status);
     /* Reads a little more. At the end of a whole reply it brings the body to an end. */
     body_status (*step)(call_reader *r, scan *in);
-    const char *markup; /* every tag of the layout, which a tokenizer may have made special */
+    /* Passes markup that stands in prose and means nothing there. NULL if such markup is text. */
+    bool (*skip_stray)(const call_reader *r, scan *in);
+    const char *markup; /* every other tag of the layout, which a tokenizer may have made special */
 } layout_reader;
 
-extern const layout_reader XML_READER, JSON_READER;
+extern const layout_reader XML_READER, JSON_READER, PAIRS_READER, ID_JSON_READER, ELEMENTS_READER;
+
+static inline body_status body_abandon(call_reader *r) {
+    call_abandon(&r->writer);
+    return BODY_OVER;
+}
+
+/* One of the form's control tokens. */
+static inline bool scan_control(const call_reader *r, scan *in) {
+    for (int i = 0; i < MAX_FORM_CONTROLS && r->form->controls[i]; i++)
+        if (scan_text(in, r->form->controls[i]))
+            return true;
+    return false;
+}
+
+/* The same, but it never moves. */
+static inline bool sees_control(const call_reader *r, scan *in) {
+    const char *from = in->at;
+    bool found = scan_control(r, in);
+    in->at = from;
+    return found;
+}

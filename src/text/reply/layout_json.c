@@ -7,11 +7,11 @@
 #include <stdlib.h>
 
 /* A short JSON string, for the caller to release; or NULL. */
-static json_t *scan_string(scan *in) {
+static json_t *scan_string(const call_reader *r, scan *in) {
     if (!scan_tag(in, "\""))
         return NULL;
     const char *from = in->at - 1;
-    for (bool escaped = false; in->at - from < MAX_NAME_BYTES && scan_has_byte(in);) {
+    for (bool escaped = false; in->at - from < MAX_NAME_BYTES && !sees_control(r, in) && scan_has_byte(in);) {
         char c = *in->at++;
         if (c == '"' && !escaped)
             return json_loadb(from, (size_t)(in->at - from), JSON_DECODE_ANY, NULL);
@@ -26,7 +26,7 @@ static span text_of(const json_t *string) {
 
 static bool open_streamed(call_reader *r, scan *in, call_place place) {
     json_t *name =
-        scan_tag(in, "{") && scan_tag(in, "\"name\"") && scan_tag(in, ":") ? scan_string(in) : NULL;
+        scan_tag(in, "{") && scan_tag(in, "\"name\"") && scan_tag(in, ":") ? scan_string(r, in) : NULL;
     const json_t *function = name ? tool_find(r->tools, text_of(name)) : NULL;
     bool opens = json_string_length(name) && (function || place == PLACE_USUAL) && scan_tag(in, ",") &&
                  scan_tag(in, "\"arguments\"") && scan_tag(in, ":") && scan_tag(in, "{");
@@ -52,13 +52,8 @@ static bool open_body(call_reader *r, scan *in, call_place place, body_status *s
     return true;
 }
 
-static body_status abandon(call_reader *r) {
-    call_abandon(&r->writer);
-    return BODY_OVER;
-}
-
 static bool open_member(call_reader *r, scan *in) {
-    json_t *key = scan_string(in);
+    json_t *key = scan_string(r, in);
     bool opens = key && scan_tag(in, ":");
     scan_blanks(in);
     bool is_string = opens && scan_text(in, "\"");
@@ -75,12 +70,12 @@ static body_status step_at_member(call_reader *r, scan *in) {
     const char *from = in->at;
     if (scan_has_byte(in) && (is_blank(*in->at) || *in->at == ',')) {
         in->at++;
-    } else if (scan_text(in, "}") || scan_sees(in, r->form->close) || scan_end(in)) {
+    } else if (scan_text(in, "}") || scan_sees(in, r->form->close) || sees_control(r, in) || scan_end(in)) {
         call_end(&r->writer);
         r->json.place = JSON_AT_TAIL;
     } else if (!open_member(r, in) && !in->starved) {
         in->at = from;
-        return abandon(r);
+        return body_abandon(r);
     }
     return BODY_GOES_ON;
 }
@@ -109,12 +104,12 @@ static bool add_escape(call_reader *r, scan *in) {
 }
 
 static body_status step_in_string(call_reader *r, scan *in) {
-    if (!scan_has_byte(in))
-        return in->starved ? BODY_GOES_ON : abandon(r);
+    if (sees_control(r, in) || !scan_has_byte(in))
+        return in->starved ? BODY_GOES_ON : body_abandon(r);
     if (scan_text(in, "\""))
         r->json.place = JSON_AT_MEMBER;
     else if (!(*in->at == '\\' && add_escape(r, in)) && !in->starved)
-        call_add_to_value(&r->writer, scan_run(in, "\"\\"));
+        call_add_to_value(&r->writer, scan_run(in, "\"\\<"));
     return BODY_GOES_ON;
 }
 
@@ -136,7 +131,7 @@ static span take_nested(json_position *p, scan *in) {
 }
 
 static bool sees_close(const call_reader *r, scan *in) {
-    return !r->json.in_string && scan_sees(in, r->form->close);
+    return sees_control(r, in) || (!r->json.in_string && scan_sees(in, r->form->close));
 }
 
 static body_status step_in_other(call_reader *r, scan *in) {
@@ -145,7 +140,7 @@ static body_status step_in_other(call_reader *r, scan *in) {
     if (in->starved)
         return BODY_GOES_ON;
     if (is_last && is_open)
-        return abandon(r);
+        return body_abandon(r);
     if (is_last || (!is_open && (*in->at == ',' || *in->at == '}')))
         r->json.place = JSON_AT_MEMBER;
     else
@@ -215,4 +210,4 @@ static body_status step(call_reader *r, scan *in) {
     return STEPS[r->json.place](r, in);
 }
 
-const layout_reader JSON_READER = {open_body, step, ""};
+const layout_reader JSON_READER = {.open = open_body, .step = step, .markup = ""};

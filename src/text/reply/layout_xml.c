@@ -6,18 +6,11 @@
 #define PARAMETER "<parameter="
 #define PARAMETER_END "</parameter>"
 
-static span scan_name(scan *in) {
-    span name = {in->at, 0};
-    for (; name.len < MAX_NAME_BYTES && scan_has_byte(in) && !strchr("<>\n", *in->at); in->at++)
-        name.len++;
-    return name;
-}
-
 static bool scan_element(scan *in, const char *opening, span *name) {
     const char *from = in->at;
     if (!scan_tag(in, opening))
         return false;
-    *name = scan_name(in);
+    *name = scan_name(in, "<>\n");
     return (name->len && scan_text(in, ">")) || scan_undo(in, from);
 }
 
@@ -66,10 +59,6 @@ static bool open_body(call_reader *r, scan *in, call_place place, body_status *s
     return true;
 }
 
-static bool is_awaited(const call_reader *r, span key) {
-    return !call_has_key(&r->writer, key) && tool_declares(r->writer.function, key);
-}
-
 /* Whether only closing tags lie between here and the reply's end, or another call if that may count. */
 static bool sees_last_tags(const call_reader *r, scan *in, bool or_next_call) {
     const char *from = in->at;
@@ -88,7 +77,7 @@ static bool scan_closed_end(const call_reader *r, scan *in, bool starts_line, se
         return false;
     bool in_doubt = r->xml.n_quoted || !(starts_line || r->xml.is_inline);
     bool ends = in_doubt && !sees_last_tags(r, in, true)
-                    ? scan_parameter(in, next) && is_awaited(r, next->key)
+                    ? scan_parameter(in, next) && call_awaits(&r->writer, next->key)
                     : scan_sequel(r, in, next);
     return ends || scan_undo(in, from);
 }
@@ -99,7 +88,7 @@ static bool scan_open_end(const call_reader *r, scan *in, bool starts_line, sequ
         return false;
     if (sees_last_tags(r, in, starts_line && !r->xml.n_quoted))
         return scan_sequel(r, in, next);
-    return starts_line && !r->xml.n_quoted && scan_parameter(in, next) && is_awaited(r, next->key);
+    return starts_line && !r->xml.n_quoted && scan_parameter(in, next) && call_awaits(&r->writer, next->key);
 }
 
 static bool scan_value_end(const call_reader *r, scan *in, sequel *next) {
@@ -111,7 +100,8 @@ static bool scan_value_end(const call_reader *r, scan *in, sequel *next) {
 
 static bool sees_endless_key(scan *in) {
     const char *from = in->at;
-    bool found = scan_text(in, "\n" PARAMETER_END "\n" PARAMETER) && scan_name(in).len == MAX_NAME_BYTES;
+    bool found =
+        scan_text(in, "\n" PARAMETER_END "\n" PARAMETER) && scan_name(in, "<>\n").len == MAX_NAME_BYTES;
     in->at = from;
     return found;
 }
@@ -121,10 +111,8 @@ static body_status step(call_reader *r, scan *in) {
     if (scan_value_end(r, in, &next) && !in->starved)
         return go_on(r, next);
     /* The value is not known to be whole, and an agent would write half a file. */
-    if ((in->is_whole && !scan_left(in)) || sees_endless_key(in)) {
-        call_abandon(&r->writer);
-        return BODY_OVER;
-    }
+    if ((in->is_whole && !scan_left(in)) || sees_endless_key(in))
+        return body_abandon(r);
     const char *from = in->at;
     bool opens = scan_text(in, PARAMETER) || scan_text(in, FUNCTION);
     bool closes = !opens && (scan_text(in, PARAMETER_END) || scan_text(in, FUNCTION_END));
@@ -138,4 +126,5 @@ static body_status step(call_reader *r, scan *in) {
     return BODY_GOES_ON;
 }
 
-const layout_reader XML_READER = {open_body, step, FUNCTION FUNCTION_END PARAMETER PARAMETER_END};
+const layout_reader XML_READER = {
+    .open = open_body, .step = step, .markup = FUNCTION FUNCTION_END PARAMETER PARAMETER_END};

@@ -16,6 +16,8 @@ void reply_parser_free(reply_parser *p);
 
 /* Any bytes: what is not UTF-8 becomes U+FFFD. */
 void reply_parser_push(reply_parser *p, const char *bytes, size_t len);
+/* The same for bytes that are known to be no control token, whatever they spell. */
+void reply_parser_push_quoted(reply_parser *p, const char *bytes, size_t len);
 void reply_parser_finish(reply_parser *p, reply_ending ending);
 
 bool reply_parser_is_reasoning(const reply_parser *p);

@@ -11,6 +11,8 @@ typedef struct {
     const char *at, *end;
     bool is_whole; /* nothing follows `end` */
     bool starved;
+    /* Where quoted[at - start] is not 0, the text only spells a control token. `quoted` may be NULL. */
+    const char *start, *quoted;
 } scan;
 
 typedef struct {
@@ -57,9 +59,18 @@ static inline void scan_blanks(scan *s) {
 static inline bool scan_text(scan *s, const char *text) {
     const char *from = s->at;
     for (; *text; text++, s->at++)
-        if (!scan_has_byte(s) || *s->at != *text)
+        if (!scan_has_byte(s) || *s->at != *text ||
+            (text[0] == '<' && text[1] == '|' && s->quoted && s->quoted[s->at - s->start]))
             return scan_undo(s, from);
     return true;
+}
+
+/* At most MAX_NAME_BYTES that are not in `stops`, nor NUL. */
+static inline span scan_name(scan *s, const char *stops) {
+    span name = {s->at, 0};
+    for (; name.len < MAX_NAME_BYTES && scan_has_byte(s) && !strchr(stops, *s->at); s->at++)
+        name.len++;
+    return name;
 }
 
 /* Text after any white space. */

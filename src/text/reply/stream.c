@@ -1,10 +1,11 @@
 #include "text/reply/stream.h"
 
 #include "base/memory.h"
+#include "text/reply/controls.h"
 
 struct reply_stream {
     const tokenizer *tokenizer;
-    bool skip_special_tokens;
+    bool skip_special_tokens, knows_controls;
     reply_parser *parser;
     text_stream *stops;
     reply_parts parsed, certain, taken;
@@ -16,6 +17,7 @@ reply_stream *reply_stream_new(const tokenizer *t, const text_stream_options *op
     reply_stream *s = xmalloc(sizeof *s);
     *s = (reply_stream){.tokenizer = t,
                         .skip_special_tokens = options->skip_special_tokens,
+                        .knows_controls = controls_are_tokens(format->syntax, t),
                         .parser = reply_parser_new(format, &s->parsed),
                         .stops = text_stream_new(t, options)};
     return s;
@@ -60,8 +62,9 @@ const char *reply_stream_push(reply_stream *s, int32_t token, bool may_stop) {
     bool is_skipped = s->skip_special_tokens && tokenizer_is_special(s->tokenizer, token) &&
                       !reply_parser_needs(s->parser, bytes, len);
     bool was_reasoning = reply_parser_is_reasoning(s->parser);
+    bool is_quoted = s->knows_controls && !is_written_as_control(bytes, len);
     if (!is_skipped)
-        reply_parser_push(s->parser, bytes, len);
+        (is_quoted ? reply_parser_push_quoted : reply_parser_push)(s->parser, bytes, len);
     s->n_reasoning_tokens += was_reasoning || reply_parser_is_reasoning(s->parser);
     return pass_parsed(s, may_stop);
 }

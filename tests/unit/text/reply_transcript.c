@@ -43,12 +43,21 @@ static void show_part(buffer *out, const reply_parts *joined, int32_t i) {
     buffer_putc(out, ']');
 }
 
+static void push(reply_parser *parser, const char *bytes, size_t len) {
+    const char *end = bytes + len;
+    for (const char *mark; (mark = memchr(bytes, *QUOTED, (size_t)(end - bytes))); bytes = mark + 1) {
+        reply_parser_push(parser, bytes, (size_t)(mark - bytes));
+        reply_parser_push_quoted(parser, "<", 1);
+    }
+    reply_parser_push(parser, bytes, (size_t)(end - bytes));
+}
+
 void transcribe(buffer *out, const reply_format *format, const buffer *text, size_t first, size_t stride,
                 reply_ending ending) {
     reply_parts fresh = {0}, joined = {0};
     reply_parser *parser = reply_parser_new(format, &fresh);
     for (size_t at = 0, len = first; at < text->len; at += len, len = stride) {
-        reply_parser_push(parser, text->data + at, len < text->len - at ? len : text->len - at);
+        push(parser, text->data + at, len < text->len - at ? len : text->len - at);
         move_parts(&joined, &fresh);
     }
     reply_parser_finish(parser, ending);
@@ -76,6 +85,34 @@ void transcribe_every_way(buffer *out, const reply_format *format, const buffer 
 reply_format format_after(const char *prompt, const char *calls_name, const json_t *tools) {
     reply_syntax syntax;
     kaon_error err;
-    assert_true(reply_syntax_choose(&syntax, "", "qwen3", calls_name, &err));
+    bool shares_name = !strcmp(calls_name, "glm47") || !strcmp(calls_name, "kimi_k3");
+    assert_true(reply_syntax_choose(&syntax, "", shares_name ? calls_name : "qwen3", calls_name, &err));
     return reply_format_for(syntax, prompt, strlen(prompt), tools);
+}
+
+json_t *example_tools(void) {
+    static const char TOOLS[] =
+        "[{\"type\": \"function\", \"function\": {\"name\": \"write\", \"parameters\": {\"properties\": {"
+        "\"path\": {\"type\": \"string\"}, \"text\": {\"type\": \"string\"}, \"n\": {\"type\": "
+        "\"integer\"}}}}},"
+        "{\"type\": \"function\", \"function\": {\"name\": \"ping\"}}]";
+    return json_loads(TOOLS, 0, NULL);
+}
+
+void expect(const reply_format *format, reply_ending ending, example e) {
+    buffer text = {0}, parts = {0};
+    buffer_puts(&text, e.reply);
+    transcribe_every_way(&parts, format, &text, ending);
+    if (strcmp(parts.data, e.parts) != 0)
+        fail_msg("%s\ngives\n%s\nand not\n%s", e.reply, parts.data, e.parts);
+    buffer_free(&text);
+    buffer_free(&parts);
+}
+
+void expect_all(const char *prompt, const char *calls_name, reply_ending ending, const example *e) {
+    json_t *tools = example_tools();
+    reply_format format = format_after(prompt, calls_name, tools);
+    for (; e->reply; e++)
+        expect(&format, ending, *e);
+    json_decref(tools);
 }

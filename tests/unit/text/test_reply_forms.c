@@ -15,7 +15,12 @@ static void forms_come_from_the_template_unless_named(void **state) {
         {"", NULL, NULL, "none", "none"},
         {"</think> <tool_call><function= \"arguments\"", NULL, "auto", "qwen3", "qwen3_coder"},
         {"<tool_call>{\\\"arguments\\\": ", "auto", NULL, "none", "hermes"},
-        {"<tool_call><arg_key>", NULL, NULL, "none", "none"},
+        {"<tool_call><arg_key>", NULL, NULL, "none", "glm47"},
+        {"[gMASK]</think><tool_call><arg_key> \"arguments\"", NULL, NULL, "glm45", "glm47"},
+        {"<|open|> <|end_of_msg|> <think>", NULL, NULL, "kimi_k3", "kimi_k3"},
+        {"<|tool_calls_section_begin|><|tool_call_argument_begin|>", NULL, NULL, "none", "kimi_k2"},
+        {"<tool_call>", NULL, NULL, "none", "none"},
+        {"", "glm47", "glm45", "glm45", "glm47"},
         {"<think> <tool_call><function=", "none", "none", "none", "none"},
         {"<tool_call><function=", "deepseek_r1", "hermes", "qwen3", "hermes"},
         {"", "qwen3", "qwen3_xml", "qwen3", "qwen3_coder"},
@@ -35,13 +40,11 @@ static void an_unknown_name_is_refused_with_the_known_ones(void **state) {
     reply_syntax s;
     kaon_error err;
     assert_false(reply_syntax_choose(&s, "", NULL, "qwen3", &err));
-    assert_string_equal(
-        err.message,
-        "--tool-call-parser must be one of auto, none, qwen3_coder, qwen3_xml, hermes; not 'qwen3'");
+    assert_string_equal(err.message, "--tool-call-parser must be one of auto, none, kimi_k3, kimi_k2, glm47, "
+                                     "glm45, glm, qwen3_coder, qwen3_xml, hermes; not 'qwen3'");
     assert_false(reply_syntax_choose(&s, "", "", NULL, &err));
-    assert_string_equal(
-        err.message,
-        "--reasoning-parser must be one of auto, none, qwen3, deepseek_r1, deepseek_v3, glm45; not ''");
+    assert_string_equal(err.message, "--reasoning-parser must be one of auto, none, kimi_k3, glm45, glm47, "
+                                     "qwen3, deepseek_r1, deepseek_v3; not ''");
 }
 
 #define USER(text) "<|im_start|>user\n" text "<|im_end|>\n"

@@ -18,35 +18,6 @@
 #define JSON_CLOSE "}\n</tool_call>"
 #define WROTE(escaped) "C[write]A[{\"text\": \"" escaped "\"}]."
 
-static const char TOOLS[] =
-    "[{\"type\": \"function\", \"function\": {\"name\": \"write\", \"parameters\": {\"properties\": {"
-    "\"path\": {\"type\": \"string\"}, \"text\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"}}}}},"
-    "{\"type\": \"function\", \"function\": {\"name\": \"ping\"}}]";
-
-typedef struct {
-    const char *reply, *parts;
-} example;
-
-static void expect(const reply_format *format, reply_ending ending, example e) {
-    buffer text = {0}, parts = {0};
-    buffer_puts(&text, e.reply);
-    transcribe_every_way(&parts, format, &text, ending);
-    if (strcmp(parts.data, e.parts) != 0)
-        fail_msg("%s\ngives\n%s\nand not\n%s", e.reply, parts.data, e.parts);
-    buffer_free(&text);
-    buffer_free(&parts);
-}
-
-static void expect_all(const char *prompt, const char *calls_name, reply_ending ending, const example *e) {
-    json_t *tools = json_loads(TOOLS, 0, NULL);
-    reply_format format = format_after(prompt, calls_name, tools);
-    for (; e->reply; e++)
-        expect(&format, ending, *e);
-    json_decref(tools);
-}
-
-#define EXPECT(prompt, calls_name, ending, ...)                                                              \
-    expect_all(prompt, calls_name, ending, (const example[]){__VA_ARGS__, {NULL, NULL}})
 #define EXPECT_XML(...) EXPECT(ANSWERING, "qwen3_coder", REPLY_ENDED, __VA_ARGS__)
 #define EXPECT_JSON(...) EXPECT(ANSWERING, "hermes", REPLY_ENDED, __VA_ARGS__)
 

@@ -9,10 +9,14 @@
 
 #include <cmocka.h>
 
-enum { N_REPLIES = 3000, MAX_PIECES = 24, LONG_BYTES = 1 << 18 };
+enum { N_REPLIES = 6000, MAX_PIECES = 24, LONG_BYTES = 1 << 18 };
 
 #define XML_HEAD "<tool_call>\n<function=f>\n"
 #define JSON_HEAD "<tool_call>\n{\"name\": \"f\", \"arguments\": {"
+#define PAIRS_HEAD "<tool_call>f<arg_key>"
+#define K2_HEAD "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"
+#define K3_HEAD "<|open|>call tool=\"f\" index=\"1\"<|sep|>"
+#define K3_STRING "<|open|>argument key=\"%\" type=\"string\"<|sep|>"
 #define SPACES "                                        "
 
 /* '#' and '%' occur in no markup. A '%' is a key that no other has, since a repeated key's value is dropped.
@@ -34,6 +38,55 @@ static const char *const XML[] = {XML_HEAD,
 static const char *const JSON[] = {
     JSON_HEAD, (JSON_HEAD "\"%\": "), "\"%\": \"", "\", \"%\": ", "\"s\": ", ",", ":", "\\ud83e", "\\udda9",
     "}}",      "\"name\": \"f\""};
+
+static const char *const PAIRS[] = {"<tool_call>f",
+                                    (PAIRS_HEAD "%</arg_key><arg_value>"),
+                                    "<arg_key>%</arg_key><arg_value>",
+                                    "<arg_key>",
+                                    "</arg_key>",
+                                    "<arg_value>",
+                                    "</arg_value>",
+                                    "</arg_value></tool_call>"};
+static const char *const ID_JSON[] = {"<|tool_calls_section_begin|>",
+                                      "<|tool_calls_section_end|>",
+                                      K2_HEAD,
+                                      (K2_HEAD "\"%\": "),
+                                      "<|tool_call_begin|>",
+                                      "<|tool_call_argument_begin|>",
+                                      "<|tool_call_end|>",
+                                      "\"%\": \"",
+                                      "\", \"%\": ",
+                                      "\"}"};
+static const char *const ELEMENTS[] = {"<|open|>",
+                                       "<|close|>",
+                                       "<|sep|>",
+                                       "<|close|>think<|sep|>",
+                                       "<|open|>response<|sep|>",
+                                       "<|open|>tools<|sep|>",
+                                       "<|close|>tools<|sep|>",
+                                       K3_HEAD,
+                                       (K3_HEAD K3_STRING),
+                                       K3_STRING,
+                                       "<|open|>argument key=\"%\" type=\"array\"<|sep|>",
+                                       "<|close|>argument<|sep|>",
+                                       "<|close|>call<|sep|>",
+                                       "<|close|>argument<|sep|><|close|>call<|sep|>",
+                                       (K3_HEAD "<|open|>json<|sep|>{\"%\": "),
+                                       "<|close|>json<|sep|>"};
+
+static const struct {
+    const char *calls_name;
+    const char *const *pieces;
+    int n_pieces;
+    const char *prompts[3];
+} FAMILIES[] = {
+    {"qwen3_coder", XML, COUNT_OF(XML), {"", "<think>", "</think>"}},
+    {"hermes", JSON, COUNT_OF(JSON), {"", "<think>", "</think>"}},
+    {"glm47", PAIRS, COUNT_OF(PAIRS), {"", "<think>", "</think>"}},
+    {"kimi_k2", ID_JSON, COUNT_OF(ID_JSON), {"", "<think>", "</think>"}},
+    {"kimi_k3", ELEMENTS, COUNT_OF(ELEMENTS), {"", "<|open|>think<|sep|>", "<|close|>think<|sep|>"}},
+};
+enum { FIRST_WITH_CONTROLS = 3 };
 
 typedef struct {
     unsigned seed;
@@ -72,17 +125,15 @@ static void add_piece(soup *s, const char *piece) {
     }
 }
 
-static reply_format stir(soup *s) {
-    static const char *const PROMPTS[] = {"", "<think>", "</think>"};
-    bool is_xml = below(s, 2);
+static reply_format stir(soup *s, int family) {
     buffer_truncate(&s->text, 0);
     for (int n = 1 + below(s, MAX_PIECES); n > 0; n--) {
         if (below(s, 2))
             add_piece(s, COMMON[below(s, COUNT_OF(COMMON))]);
         else
-            add_piece(s, is_xml ? XML[below(s, COUNT_OF(XML))] : JSON[below(s, COUNT_OF(JSON))]);
+            add_piece(s, FAMILIES[family].pieces[below(s, FAMILIES[family].n_pieces)]);
     }
-    return format_after(PROMPTS[below(s, COUNT_OF(PROMPTS))], is_xml ? "qwen3_coder" : "hermes", s->tools);
+    return format_after(FAMILIES[family].prompts[below(s, 3)], FAMILIES[family].calls_name, s->tools);
 }
 
 static int count(const char *text, const char *needle) {
@@ -96,7 +147,7 @@ static void the_cuts_never_matter(void **state) {
     soup *s = *state;
     int n_complete = 0;
     for (int i = 0; i < N_REPLIES; i++) {
-        reply_format format = stir(s);
+        reply_format format = stir(s, i % COUNT_OF(FAMILIES));
         reply_ending ending = below(s, 2) ? REPLY_ENDED : REPLY_CUT_OFF;
         transcribe(&s->parts, &format, &s->text, s->text.len, 1, ending);
         for (size_t stride = 1; stride < 20; stride *= 4) {
@@ -111,7 +162,7 @@ static void the_cuts_never_matter(void **state) {
 static void nothing_but_markup_is_lost(void **state) {
     soup *s = *state;
     for (int i = 0; i < N_REPLIES; i++) {
-        reply_format format = stir(s);
+        reply_format format = stir(s, i % FIRST_WITH_CONTROLS);
         const char *text = s->text.data;
         if (count(text, "=s>") > 1 || count(text, "=n>") > 1 || count(text, "\"s\"") > 1 ||
             count(text, "\"name\"") > 1 + count(text, JSON_HEAD))
@@ -119,6 +170,16 @@ static void nothing_but_markup_is_lost(void **state) {
         transcribe(&s->parts, &format, &s->text, 1, 1, REPLY_ENDED);
         if (count(s->parts.data, "#") != count(text, "#"))
             fail_msg("%s\ngives\n%s", text, s->parts.data);
+    }
+}
+
+static void no_control_token_leaks(void **state) {
+    soup *s = *state;
+    for (int i = 0; i < N_REPLIES; i++) {
+        reply_format format = stir(s, FIRST_WITH_CONTROLS + i % 2);
+        transcribe(&s->parts, &format, &s->text, 1, 1, below(s, 2) ? REPLY_ENDED : REPLY_CUT_OFF);
+        if (strchr(s->parts.data, '|'))
+            fail_msg("%s\ngives\n%s", s->text.data, s->parts.data);
     }
 }
 
@@ -148,12 +209,18 @@ static void long_replies_keep_streaming(void **state) {
     assert_in_range(most_held_back(s, "qwen3_coder", XML_HEAD "<parameter=s>\n\n</parameter>", " "), 1, 128);
     assert_in_range(most_held_back(s, "qwen3_coder", "<tool_call><function=", "x"), 1, 512);
     assert_in_range(most_held_back(s, "qwen3_coder", "<think>", " "), 1, 128);
+    assert_int_equal(most_held_back(s, "glm47", PAIRS_HEAD "s</arg_key><arg_value>", "x"), 0);
+    assert_int_equal(most_held_back(s, "kimi_k2", K2_HEAD "\"s\": \"", "x"), 0);
+    assert_int_equal(most_held_back(s, "kimi_k3", K3_HEAD K3_STRING, "x"), 0);
+    assert_in_range(most_held_back(s, "glm47", "<tool_call>", "x"), 1, 512);
+    assert_in_range(most_held_back(s, "kimi_k3", "<|open|>", "x"), 1, 1024);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_cuts_never_matter),
         cmocka_unit_test(nothing_but_markup_is_lost),
+        cmocka_unit_test(no_control_token_leaks),
         cmocka_unit_test(long_replies_keep_streaming),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

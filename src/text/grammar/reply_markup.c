@@ -1,0 +1,62 @@
+/* A marker with a token of its own must be that token, as the model learned it. */
+#include "text/grammar/pattern.h"
+#include "text/grammar/reply_builder.h"
+#include "text/reply/controls.h"
+
+#include <string.h>
+
+const char *builder_keep(reply_builder *b, char *text) {
+    APPEND(b->texts, text);
+    return text;
+}
+
+static int32_t token_of(const reply_builder *b, const char *text, size_t len) {
+    char *marker = xsprintf("%.*s", (int)len, text);
+    int32_t token = tokenizer_find_added(b->vocabulary->tokenizer, marker);
+    free(marker);
+    return token < b->vocabulary->vocab_size ? token : -1;
+}
+
+static const char *spell(reply_builder *b, const char *markup, bool only_controls) {
+    buffer out = {0};
+    buffer_puts(&out, "");
+    while (*markup) {
+        const char *last = *markup == '<' ? strchr(markup, '>') : NULL;
+        size_t len = last ? (size_t)(last - markup) + 1 : 0;
+        int32_t token =
+            len && (!only_controls || is_written_as_control(markup, len)) ? token_of(b, markup, len) : -1;
+        buffer_putc(&out, (char)(token < 0 ? *markup : rules_add_marker(b->rules, token)));
+        markup += token < 0 ? 1 : len;
+    }
+    return builder_keep(b, out.data);
+}
+
+const char *spell_markup(reply_builder *b, const char *markup) {
+    return spell(b, markup, false);
+}
+
+int32_t add_markup(reply_builder *b, const char *markup) {
+    return *markup ? rules_add_text(b->rules, spell_markup(b, markup)) : EMPTY_RULE;
+}
+
+const char *markup_pattern(reply_builder *b, const char *markup) {
+    return builder_keep(b, pattern_quote(spell(b, markup, true)));
+}
+
+static void add_controls(reply_builder *b, buffer *pattern, const char *const *controls) {
+    for (int i = 0; i < MAX_FORM_CONTROLS && controls[i]; i++)
+        buffer_printf(pattern, "|%s", builder_keep(b, pattern_quote(controls[i])));
+}
+
+const char *false_controls_pattern(reply_builder *b) {
+    reply_syntax syntax = b->demands->format.syntax;
+    if (controls_are_tokens(syntax, b->vocabulary->tokenizer))
+        return "[]";
+    buffer pattern = {0};
+    buffer_puts(&pattern, "[]");
+    if (syntax.reasoning)
+        add_controls(b, &pattern, syntax.reasoning->controls);
+    if (syntax.calls)
+        add_controls(b, &pattern, syntax.calls->controls);
+    return builder_keep(b, pattern.data);
+}

@@ -1,0 +1,19 @@
+#include "text/reply/controls.h"
+
+#include <string.h>
+
+bool is_written_as_control(const char *bytes, size_t len) {
+    return len > 4 && memcmp(bytes, "<|", 2) == 0 && memcmp(bytes + len - 2, "|>", 2) == 0;
+}
+
+static bool has_all(const tokenizer *t, const char *const *controls) {
+    for (int i = 0; i < MAX_FORM_CONTROLS && controls[i]; i++)
+        if (tokenizer_find_added(t, controls[i]) < 0)
+            return false;
+    return true;
+}
+
+bool controls_are_tokens(reply_syntax syntax, const tokenizer *t) {
+    return (!syntax.reasoning || has_all(t, syntax.reasoning->controls)) &&
+           (!syntax.calls || has_all(t, syntax.calls->controls));
+}

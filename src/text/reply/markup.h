@@ -1,0 +1,21 @@
+/* The markup that the forms, their readers and their grammars must agree on. */
+#pragma once
+
+#define GLM_KEY "<arg_key>"
+#define GLM_KEY_END "</arg_key>"
+#define GLM_VALUE "<arg_value>"
+#define GLM_VALUE_END "</arg_value>"
+
+#define K2_SECTION "<|tool_calls_section_begin|>"
+#define K2_SECTION_END "<|tool_calls_section_end|>"
+#define K2_CALL "<|tool_call_begin|>"
+#define K2_CALL_END "<|tool_call_end|>"
+#define K2_ARGUMENTS "<|tool_call_argument_begin|>"
+#define K2_NAME_PREFIX "functions."
+
+/* Kimi-K3's tags are ordinary text between control tokens. */
+#define K3_OPEN "<|open|>"
+#define K3_CLOSE "<|close|>"
+#define K3_SEP "<|sep|>"
+#define K3_START(name) K3_OPEN name K3_SEP
+#define K3_END(name) K3_CLOSE name K3_SEP
