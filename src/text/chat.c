@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "text/chat_call_ids.h"
 #include "text/chat_files.h"
 #include "text/chat_messages.h"
 #include "text/chat_replay.h"
@@ -135,6 +136,8 @@ static bool render_template(const chat_renderer *c, rendering *r, const chat_inp
             err, "the model has no chat template: give one with --chat-template, or send a plain prompt");
     chat_tools tools = chat_tools_new(shown, r->traits->shows_tool_wrapper);
     json_t *messages = chat_normalize_messages(input->messages, &tools, CHAT_JOINED, err);
+    if (r->traits->numbers_calls)
+        chat_number_calls(messages);
     bool ok = messages && render_normalized(c, r, input, messages, tools.listed, err);
     json_decref(messages);
     chat_tools_free(&tools);

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "text/chat_messages.h"
 #include "text/chat_thinking.h"
+#include "text/reply/markup.h"
 
 #include <string.h>
 
@@ -204,6 +205,7 @@ static void probe_tools(chat_traits *traits, const prober *p) {
     const char *text = render(p, "", false, json_pack("{so so}", "messages", messages, "tools", one_tool()));
     const char *call = p->tokenizer ? after(text, ANSWER) : NULL;
     traits->shows_tool_wrapper = after(text, "\"function\":") != NULL;
+    traits->numbers_calls = after(text, K2_CALL "call00001") != NULL;
     const char *turn_close = after(render(p, "QA", false, NULL), ANSWER);
     size_t len = call ? strlen(call) : 0;
     for (control_span span = {0}; call && tokenizer_next_control(p->tokenizer, call, len, &span);)

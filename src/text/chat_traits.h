@@ -24,6 +24,7 @@ typedef struct {
     bool takes_effort[N_EFFORTS];
 
     bool shows_tool_wrapper; /* {"type": "function", ...}, and not the function alone */
+    bool numbers_calls;      /* see chat_call_ids.h */
     token_list call_markers; /* the control tokens of a call, in order */
 } chat_traits;
 
