@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from rendering import random_json, random_text, reference_text
+from families import FAMILIES, GLM
+from rendering import random_json, random_text, reference_text, said
 
 QWEN = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3.8-27B"]
 JSON_CALLS = Path(__file__).parent / "templates" / "json_calls.jinja"
@@ -97,6 +98,26 @@ def test_qwen_replies_parse_back(build_dir, shared, name):
 
 def test_json_calls_parse_back(build_dir):
     check_round_trips(build_dir, JSON_CALLS.read_text(), "hermes")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_glm_and_kimi_replies_parse_back(build_dir, shared, name):
+    family, rng, jobs, answers = FAMILIES[name], random.Random(9), [], []
+    for _ in range(150):
+        pairs = [random_call(rng, name) for name in ["read", "mcp__files.write", 'a&"b']]
+        calls = [call for call, _ in pairs[: rng.randrange(4)]]
+        # Of all the white space, only that around GLM's text is not rendered, nor K3's blank reasoning.
+        text = random_prose(rng) if family is GLM else random_text(rng)
+        thinks = family.reasoning and rng.random() < 0.5
+        reasoning = f"\n.{random_prose(rng)} \n" if thinks else None
+        prompt, reply = family.write(shared, reasoning, text, [call["function"].values() for call in calls])
+        tools = [tool for _, tool in pairs]
+        jobs.append({"template": family.template(shared), "prompt": prompt, "reply": reply, "tools": tools})
+        answers.append(said("assistant", text, reasoning_content=reasoning or "", tool_calls=calls))
+    for job, answer, parsed in zip(jobs, answers, parse_all(build_dir, jobs), strict=True):
+        assert parsed["forms"] == [family.reasoning, family.calls]
+        message = message_of(parsed["parts"])
+        assert json.dumps([message[key] for key in answer]) == json.dumps([*answer.values()]), job["reply"]
 
 
 def test_another_family_is_not_taken_for_a_known_call_form(build_dir, shared):
