@@ -75,6 +75,8 @@ static bool read_lines(vocabulary *v, const buffer *file, kaon_error *err) {
 }
 
 static bool check_ranks(const vocabulary *v, kaon_error *err) {
+    if (!v->size)
+        return refuse(err, "the file is empty");
     for (int32_t rank = 0; rank < v->size; rank++)
         if (!v->entries[rank].len)
             return refuse(err, "no token has the rank %d", rank);

@@ -6,6 +6,7 @@ import unicodedata
 
 import pytest
 from kimi_vocabulary import K3_CONTROLS, Reference, seeded_tokens, write_folder
+from rendering import render_all, said
 from test_tokenizer import SAMPLES, Pair, random_texts
 
 CASED = [
@@ -74,6 +75,23 @@ def test_tags_outlast_the_skipping_of_special_tokens(build_dir, tmp_path):
         {"text": "a<|open|><|close|><|sep|>"},
         {"id": 261, "size": 512, "base_size": 256},
     ]
+
+
+def test_a_template_in_the_folder_is_rendered_over_it(build_dir, tmp_path):
+    """As in Kimi-Linear's folder."""
+    names = ["<|im_end|>", "<|im_user|>", "<|im_assistant|>", "<|im_middle|>"]
+    reference = Reference(write_folder(tmp_path, seeded_tokens(TEXTS, 1000), dict.fromkeys(names, True)))
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ '<|im_user|>' if m.role == 'user' else '<|im_assistant|>' }}"
+        "{{ m.role }}<|im_middle|>{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
+    )
+    text = "It ends with <|im_end|> or <|reserved_token_1200|>."
+    request = {"folder": tmp_path, "tokenize": True, "messages": [said("user", text)]}
+    [answer] = render_all(build_dir, [request])
+    end, user, assistant, middle = map(reference.controls.get, names)
+    assert answer["ids"] == [user, *reference.plain("user"), middle, *reference.plain(text), end]
+    assert answer["turns"] == [user, assistant]
 
 
 def test_long_text_is_cut_where_the_reference_cuts_it(build_dir, tmp_path):
@@ -170,7 +188,7 @@ def test_missing_contents_are_named(build_dir, tmp_path):
     file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2795286\n")
     assert "Git LFS pointer" in refusal(build_dir, tmp_path)
     file.write_text("")
-    assert "has no token" in refusal(build_dir, tmp_path)
+    assert "tiktoken.model: the file is empty" in refusal(build_dir, tmp_path)
     (tmp_path / "tokenizer_config.json").unlink()
     assert "tokenizer_config.json" in refusal(build_dir, tmp_path)
 
