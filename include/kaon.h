@@ -65,7 +65,8 @@ typedef struct {
     const char *reasoning_parser, *tool_call_parser;
     bool parse_quoted_control_tokens;
 
-    const char *index_cache_dtype; /* auto, bf16 or fp8 */
+    const char *index_cache_dtype;   /* auto, bf16 or fp8 */
+    const char *online_quant_config; /* JSON */
 } kaon_options;
 
 enum {

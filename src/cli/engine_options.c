@@ -27,6 +27,9 @@ static const option rows[] = {
      .help = "dummy makes random weights from the config alone, for measuring speed. Default: auto."},
     {"--load-dummy", NULL, OPTION_SETS, FIELD(load_format), .implied = "dummy",
      .help = "The same as --load-format dummy."},
+    {"--online-quant-config", "JSON", OPTION_TEXT, FIELD(online_quant_config),
+     .help = "Quantise weights as they load (CPU only), such as {\"global_quant_config\": \"ptpc_fp8\"}. The "
+             "formats are ptpc_fp8, per_block_fp8 and mxfp4."},
     {"--device", "auto|cpu|cuda", OPTION_CHOICE, FIELD(device),
      .help = "Default: auto, which takes a Hopper GPU if there is one, and else the CPU."},
     {"--threads", "N", OPTION_INT, FIELD(threads), .min = 1, .max = 1024,
@@ -112,7 +115,8 @@ static const option rows[] = {
     {"--cpu-offload-gb", NULL, OPTION_REFUSED, .help = "weights stay on the device"},
     {"--generation-config --override-generation-config", NULL, OPTION_REFUSED,
      .help = "set sampling in each request, or in the model's generation_config.json"},
-    {"--quantization", NULL, OPTION_REFUSED, .help = "weights are used in the checkpoint's own format"},
+    {"--quantization", NULL, OPTION_REFUSED,
+     .help = "a checkpoint's format is detected, and --online-quant-config quantises at load"},
 };
 
 const option_table engine_options = {"Engine options", rows, COUNT_OF(rows)};

@@ -126,6 +126,7 @@ static bool plan(const kaon_options *options, const void *settings, kaon_error *
     bool ok =
         deployment_read(&p, options, kind, NULL, config, err) &&
         (kind != DEVICE_CPU || deployment_check_host_tier(&p, err)) && check_load(&p, own, err) &&
+        deployment_report_quantisation(&p, err) &&
         (own->context <= p.limits.max_model_len ||
          refuse(err, "--context is %d, and the longest context is %d", own->context, p.limits.max_model_len));
     if (ok) {

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/runner.h"
+#include "models/quantisation_config.h"
 #include "text/token_guide.h"
 #include "weights/hub.h"
 
@@ -186,7 +187,8 @@ device_options deployment_device_options(const deployment *p) {
                             .max_rows = l->max_rows,
                             .max_seqs = l->max_seqs,
                             .max_outputs = l->max_outputs,
-                            .max_context = l->max_model_len + slack_tokens(l)};
+                            .max_context = l->max_model_len + slack_tokens(l),
+                            .quantises_inputs = p->quantises_inputs};
 }
 
 /* With no device this only checks and counts. */
@@ -196,7 +198,10 @@ static bool bind_all(deployment *p, device *d, kaon_error *err) {
                 .sizes = deployment_device_options(p),
                 .checkpoint = p->checkpoint,
                 .quantisation = model_quantisation(p->config),
+                .online = p->online,
                 .err = err};
+    if (p->online)
+        online_quant_clear_record(p->online);
     p->model->ops->bind(p->model, &b);
     p->weights = b.counts;
     if (p->model->draft_prefix && (!p->drafter || p->draft_config)) {
@@ -218,6 +223,11 @@ static bool bind_all(deployment *p, device *d, kaon_error *err) {
            refuse_within(err, p->speculation.method == METHOD_MTP ? "the MTP head" : "the draft model");
 }
 
+static bool read_online_quant(deployment *p, const kaon_options *o, kaon_error *err) {
+    p->quantises_inputs = o->online_quant_config && !is(o->dtype, "float32");
+    return !o->online_quant_config || (p->online = online_quant_read(o->online_quant_config, err));
+}
+
 bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, const char *folder,
                      const json_t *config, kaon_error *err) {
     *p = (deployment){.kind = kind, .config = json_incref((json_t *)config)};
@@ -227,7 +237,7 @@ bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, con
     bool with_weights = folder && !uses_dummy_weights(o);
     return speculation_read(&p->speculation, o, err) && (p->model = model_create(config, err)) &&
            create_drafter(p, err) && declare_caches(p, o, err) && read_limits(p, o, err) &&
-           read_cache_limits(p, o, err) &&
+           read_cache_limits(p, o, err) && read_online_quant(p, o, err) &&
            (!with_weights || (p->checkpoint = checkpoint_open(folder, NULL, err))) &&
            (!p->speculation.model || !with_weights || open_draft_weights(p, err)) && bind_all(p, NULL, err) &&
            (!p->checkpoint || checkpoint_check_all_used(p->checkpoint, err)) &&
@@ -239,11 +249,19 @@ const char *deployment_cpu_only(const kaon_options *options, const json_t *confi
     speculation s;
     model *m = model_create(config, &later);
     bool has_dspark = speculation_read(&s, options, &later) && s.method == METHOD_DSPARK;
-    const char *lacking = m && m->cpu_only ? m->cpu_only : has_dspark ? "DSpark" : NULL;
+    const char *lacking = m && m->cpu_only                                         ? m->cpu_only
+                          : has_dspark                                             ? "DSpark"
+                          : options->online_quant_config                           ? "--online_quant_config"
+                          : m && quantisation_is_mxfp4(model_quantisation(config)) ? "MXFP4"
+                                                                                   : NULL;
     speculation_free(&s);
     if (m)
         m->ops->free(m);
     return lacking;
+}
+
+bool deployment_report_quantisation(const deployment *p, kaon_error *err) {
+    return !p->online || online_quant_report(p->online, err);
 }
 
 bool deployment_check_host_tier(const deployment *p, kaon_error *err) {
@@ -256,7 +274,7 @@ bool deployment_check_host_tier(const deployment *p, kaon_error *err) {
 }
 
 bool deployment_load(deployment *p, device *d, kaon_error *err) {
-    if (!deployment_check_host_tier(p, err))
+    if (!deployment_check_host_tier(p, err) || !deployment_report_quantisation(p, err))
         return false;
     if (p->target_layout.kv_type == DT_FP8 && !p->weights.n_cache_scales)
         log_info(
@@ -278,6 +296,7 @@ void deployment_free(deployment *p) {
     json_decref(p->config);
     json_decref(p->draft_config);
     free(p->draft_folder);
+    online_quant_free(p->online);
     speculation_free(&p->speculation);
 }
 

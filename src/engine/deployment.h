@@ -13,7 +13,9 @@ typedef struct {
     cache_options cache;
     cache_layout target_layout, layout; /* without and with the drafter's share; the costs are its own */
     weight_counts weights, draft_weights;
-    step_limits limits; /* the pool's fields and max_words are set by deployment_fit */
+    step_limits limits;   /* the pool's fields and max_words are set by deployment_fit */
+    online_quant *online; /* or NULL */
+    bool quantises_inputs;
     int32_t threads;
     int64_t kv_cache_tokens;
     double memory_share;
@@ -34,6 +36,8 @@ bool deployment_read(deployment *p, const kaon_options *options, device_kind kin
 void deployment_free(deployment *p);
 
 device_options deployment_device_options(const deployment *p);
+/* Logs what --online_quant_config quantises, and fails if that is nothing. deployment_load does too. */
+bool deployment_report_quantisation(const deployment *p, kaon_error *err);
 /* Whether this machine has the memory. deployment_load asks too. */
 bool deployment_check_host_tier(const deployment *p, kaon_error *err);
 /* Puts weights and activations on the device. */

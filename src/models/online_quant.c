@@ -181,34 +181,33 @@ void online_quant_record(online_quant *q, const char *module, scaled_format form
     r->loaded_bytes += loaded_bytes;
 }
 
-bool online_quant_check_record(const online_quant *q, kaon_error *err) {
-    for (const format_record *r = q->records; r < q->records + N_SCALED_FORMATS; r++)
-        if (r->n_matrices)
-            return true;
-    return refuse_field(err, FIELD,
+static void log_record(const format_record *r, scaled_format format) {
+    buffer kinds = {0};
+    const char *kind;
+    const json_t *unused;
+    json_object_foreach(r->kinds, kind, unused) {
+        buffer_printf(&kinds, "%s%s", kinds.len ? ", " : "", kind);
+    }
+    log_info("quantising to %s at load: %" PRId64 " matri%s, from %" PRId64 " to %" PRId64 " bytes: %s",
+             scaled_name(format), r->n_matrices, r->n_matrices == 1 ? "x" : "ces", r->stored_bytes,
+             r->loaded_bytes, kinds.data);
+    buffer_free(&kinds);
+}
+
+bool online_quant_report(const online_quant *q, kaon_error *err) {
+    int64_t n_matrices = 0;
+    for (scaled_format format = SCALED_FP8_ROWS; format < N_SCALED_FORMATS; format++) {
+        n_matrices += q->records[format].n_matrices;
+        if (q->records[format].n_matrices)
+            log_record(&q->records[format], format);
+    }
+    for (int i = 0; i < q->n_rules; i++)
+        if (q->rules[i].format != UNSCALED && !q->rules[i].has_chosen)
+            log_warning(FLAG ": '%s' in layer_quant_config decides no matrix's format",
+                        module_pattern_text(q->rules[i].pattern));
+    return n_matrices > 0 ||
+           refuse_field(err, FIELD,
                         FLAG
                         " would quantise nothing: each matrix is excluded, matches no pattern, is stored "
                         "as MXFP4 or in its format already, or is an embedding, head, router or gate");
-}
-
-void online_quant_log(const online_quant *q) {
-    for (scaled_format format = SCALED_FP8_ROWS; format < N_SCALED_FORMATS; format++) {
-        const format_record *r = &q->records[format];
-        buffer kinds = {0};
-        const char *kind;
-        const json_t *unused;
-        json_object_foreach(r->kinds, kind, unused) {
-            buffer_printf(&kinds, "%s%s", kinds.len ? ", " : "", kind);
-        }
-        if (r->n_matrices)
-            log_info("quantising to %s at load: %" PRId64 " matri%s, from %" PRId64 " to %" PRId64
-                     " bytes: %s",
-                     scaled_name(format), r->n_matrices, r->n_matrices == 1 ? "x" : "ces", r->stored_bytes,
-                     r->loaded_bytes, kinds.data);
-        buffer_free(&kinds);
-    }
-    for (const rule *r = q->rules; r && r < q->rules + q->n_rules; r++)
-        if (r->format != UNSCALED && !r->has_chosen)
-            log_warning(FLAG ": '%s' in layer_quant_config decides no matrix's format",
-                        module_pattern_text(r->pattern));
 }

@@ -14,7 +14,6 @@ bool online_quant_choose(online_quant *q, const char *module, scaled_format *for
 void online_quant_clear_record(online_quant *q);
 void online_quant_record(online_quant *q, const char *module, scaled_format format, int64_t stored_bytes,
                          int64_t loaded_bytes);
-/* Fails if the record is empty. */
-bool online_quant_check_record(const online_quant *q, kaon_error *err);
-/* A line for each format, and a warning for each entry of layer_quant_config that chose nothing. */
-void online_quant_log(const online_quant *q);
+/* Logs a line for each format, and warns of entries of layer_quant_config that chose nothing. Fails if the
+ * record is empty. */
+bool online_quant_report(const online_quant *q, kaon_error *err);
