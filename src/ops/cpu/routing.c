@@ -43,7 +43,7 @@ static void softmax_scores(float *scores, const float *logits, int32_t count) {
 /* The list stays in the order of arrival: the worst leaves it and the newcomer goes last. Whatever the keys
  * hold, it is a set of distinct experts. */
 static void choose(int32_t *experts, const float *scores, const mixture_layer *layer) {
-    float keys[MAX_CHOSEN_EXPERTS], worst_key = 0;
+    float keys[MAX_CHOSEN_EXPERTS] = {0}, worst_key = 0;
     int n_held = 0, worst = 0;
     for (int32_t expert = 0; expert < layer->n_experts; expert++) {
         float key = layer->bias ? scores[expert] + layer->bias[expert] : scores[expert];

@@ -160,7 +160,7 @@ static void make_padding(const fixture *f, int64_t row) {
 static void padding_is_zero_and_broken_rows_fail_alone(void **state) {
     (void)state;
     enum { N_ROWS = 9, NAN_INPUT = 2, INFINITE_INPUT = 4, NAN_WEIGHT = 6, PADDING = 0x10b };
-    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases) - 1; c++) {
+    for (const mixture_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         fixture f = fixture_open(c, 0);
         for (int row = 0; row < N_ROWS; row++)
             if (PADDING >> row & 1)
