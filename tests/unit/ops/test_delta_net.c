@@ -1,5 +1,6 @@
-/* Gated DeltaNet against its definition, token by token in FP64. */
+/* Gated DeltaNet and Kimi Delta Attention against their definitions, through scripts of steps. */
 #include "base/memory.h"
+#include "delta_reference.h"
 #include "harness.h"
 
 #include <math.h>
@@ -9,7 +10,7 @@ enum { N = DELTA_HEAD, HISTORY = DELTA_CONV - 1, MAX_SEQS = 20, MAX_STEPS = 5, G
 
 /* What a sequence does in a step: nothing (0), a prefill of that many rows, or one of these. */
 enum { DECODE = -1, PADDING = -2, PADDING_PREFILL = -3, RESTART = -4 };
-enum { PADDING_PREFILL_ROWS = 67, RESTART_ROWS = 2 };
+enum { PADDING_PREFILL_ROWS = 67, RESTART_ROWS = 2, UNUSED_COLUMNS = 8, MAX_TEXT = 256 };
 
 /* FP32 sums of 128 terms, over some hundreds of steps. */
 #define FP32_TOLERANCE 2e-5
@@ -36,10 +37,26 @@ typedef struct {
     bool first_is_nan;
     bool only_fp8;
     bool replays;
+    bool by_channel; /* with 2 heads unless given */
+    float decay_floor;
+    float bias_spread; /* of dt_bias, beyond 1 */
+    int max_records;   /* the back end's unless given */
+    bool one_text;     /* inputs depend on the position alone, and on the CPU so must every bit of a result */
 } delta_case;
 
 #define THREE_DECODE(rows)                                                                                   \
     .decode_rows = (rows), .steps = {{DECODE, PADDING, DECODE, DECODE}}, .n_rounds = 24, .log_rate = -3
+
+#define ONE_TEXT_BY_EVERY_ROAD                                                                               \
+    .one_text = true, .decode_rows = 4, .log_rate = -3, .n_rounds = 5,                                       \
+    .checkpoints = {{0, 0, 2, 4}, {0, 0, 19, 5}},                                                            \
+    .steps = {{70, DECODE, 1, 17},                                                                           \
+              {0, DECODE, DECODE, 2, DECODE, 3},                                                             \
+              {PADDING, DECODE, 5, DECODE, DECODE, DECODE},                                                  \
+              {0, 18, DECODE, DECODE, 1, DECODE},                                                            \
+              {0, DECODE, DECODE, DECODE, DECODE, DECODE}}
+#define KDA .by_channel = true
+#define K3_KDA KDA, .decay_floor = -5
 
 static const delta_case cases[] = {
     {"decodes of 1 row", THREE_DECODE(1)},
@@ -115,16 +132,39 @@ static const delta_case cases[] = {
     {"the heads of the 0.8B", .key_heads = 16, .value_heads = 16, .log_rate = -3, .steps = {{66}, {DECODE}}},
     {"the heads of the 27B", .key_heads = 16, .value_heads = 48, .decode_rows = 4, .log_rate = -3,
      .steps = {{66, 1, 2, 3}, {DECODE, DECODE, DECODE, DECODE, PADDING, 5}}},
+    {"a floor under a head's decay", .decay_floor = -5, .steps = {{20}, {DECODE}}},
+    {"one text by every road", .key_heads = 1, .value_heads = 2, ONE_TEXT_BY_EVERY_ROAD},
+    {"KDA: one text by every road", K3_KDA, .bias_spread = 60, ONE_TEXT_BY_EVERY_ROAD},
+    {"KDA: one text with records held for long", KDA, .max_records = 16, ONE_TEXT_BY_EVERY_ROAD},
+    {"KDA: decodes of 1 row", KDA, THREE_DECODE(1)},
+    {"KDA: replayed decodes of 3 rows", KDA, THREE_DECODE(3), .replays = true},
+    {"KDA: decodes of 8 rows", K3_KDA, .bias_spread = 60, THREE_DECODE(8)},
+    {"KDA: prefills of awkward sizes", KDA, .decode_rows = 4, .log_rate = -3, .n_rounds = 3,
+     .steps = {{63, 1, 17, 2}, {66, 2, 1, 15}, {DECODE, DECODE, DECODE, DECODE}}},
+    {"KDA: mixed steps", KDA, .key_heads = 3, .decode_rows = 3, .log_rate = -3,
+     .steps = {{20, 9},
+               {DECODE, 30, 7, PADDING},
+               {DECODE, DECODE, 40, PADDING_PREFILL, 3},
+               {RESTART, DECODE, DECODE, PADDING, 1},
+               {DECODE, DECODE, DECODE, 0, DECODE}}},
+    {"KDA: checkpoints", KDA, .decode_rows = 4, .log_rate = -4,
+     .steps = {{9, 1, 5}, {DECODE, 2, 40}, {[3] = 4, DECODE, 4, DECODE}},
+     .checkpoints = {{1, 1, 1, 3}, {1, 2, 1, 4}, {1, 2, 17, 5}, {1, 2, 40, 6}}},
+    {"KDA: softplus near 0", KDA, .log_rate = 0.5F, .steps = {{40}, {DECODE}}},
+    {"KDA: softplus far from 0", KDA, .bias_spread = 120, .log_rate = -4, .steps = {{70}, {DECODE}}},
+    {"KDA: channels at the floor and at 1", K3_KDA, .bias_spread = 30, .log_rate = 2,
+     .steps = {{150}, {DECODE}}},
+    {"KDA: alike keys", KDA, .decode_rows = 4, .steps = {{100}, {DECODE}}, .n_rounds = 4, .log_rate = -8,
+     .alike_keys = true},
+    {"KDA: a NaN stays in its sequence", K3_KDA, .decode_rows = 2, .first_is_nan = true,
+     .steps = {{5, 20, 3}, {DECODE, DECODE, 9}}},
+    {"KDA: FP8 alone", K3_KDA, .only_fp8 = true, .steps = {{20}, {DECODE, 9, PADDING}}},
+    {"KDA: the heads of Kimi-Linear", KDA, .key_heads = 32, .steps = {{17}, {DECODE}}},
+    {"KDA: the heads of K3", K3_KDA, .key_heads = 96, .decode_rows = 2, .steps = {{3}, {DECODE}}},
 };
 
-/* The reference's memory of a sequence. */
 typedef struct {
-    double *state;  /* [value heads][key][value] */
-    double *window; /* [HISTORY][channels], the oldest first */
-} memory;
-
-typedef struct {
-    memory memory;
+    delta_memory memory;
     int length, n_records;
     bool was_prefilled;
 } sequence;
@@ -142,72 +182,17 @@ typedef struct {
     void *graph;
     batch captured;
     uint64_t seed, digest;
+    float *text_rows[MAX_TEXT]; /* with one_text, the first result at each position */
 } rig;
 
-static double sigmoid(double x) {
-    return 1 / (1 + exp(-x));
-}
-
-static double sum_of_squares(const double *x) {
-    double sum = 0;
-    for (int i = 0; i < N; i++)
-        sum += x[i] * x[i];
-    return sum;
-}
-
-static void reference_convolve(const rig *r, double *out, double *window, const float *row) {
-    for (int c = 0; c < r->channels; c++) {
-        double sum = 0;
-        for (int tap = 0; tap < DELTA_CONV; tap++) {
-            double input = tap < HISTORY ? window[tap * r->channels + c] : row[c];
-            sum += input * r->host.conv[tap * r->channels + c];
-            if (tap > 0)
-                window[(tap - 1) * r->channels + c] = input;
-        }
-        out[c] = sum * sigmoid(sum);
-    }
-}
-
-static void reference_recur(double *out, double (*state)[N], const double *q, const double *k,
-                            const double *v, double beta, double decay) {
-    double k_scale = 1 / sqrt(sum_of_squares(k) + 1e-6), q_scale = 1 / sqrt((sum_of_squares(q) + 1e-6) * N);
-    double known[N] = {0};
-    for (int i = 0; i < N; i++)
-        for (int j = 0; j < N; j++)
-            known[j] += decay * state[i][j] * k[i] * k_scale;
-    memset(out, 0, N * sizeof *out);
-    for (int i = 0; i < N; i++)
-        for (int j = 0; j < N; j++) {
-            state[i][j] = decay * state[i][j] + k[i] * k_scale * beta * (v[j] - known[j]);
-            out[j] += state[i][j] * q[i] * q_scale;
-        }
-}
-
-static void reference_token(const rig *r, float *out, memory m, const float *row, const float *gates) {
-    int n_keys = r->c.key_heads, n_values = r->c.value_heads;
-    double(*heads)[N] = xmalloc((size_t)r->channels * sizeof(double));
-    reference_convolve(r, heads[0], m.window, row);
-    for (int head = 0; head < n_values; head++) {
-        int key_head = head / (n_values / n_keys);
-        double dt = log1p(exp((double)gates[n_values + head] + r->host.dt_bias[head])), o[N];
-        reference_recur(o, (double(*)[N])m.state + (ptrdiff_t)head * N, heads[key_head],
-                        heads[n_keys + key_head], heads[2 * n_keys + head], sigmoid(gates[head]),
-                        exp(r->host.decay_rate[head] * dt));
-        double scale = 1 / sqrt(sum_of_squares(o) / N + r->host.out_norm.eps);
-        for (int j = 0; j < N; j++) {
-            double z = row[r->channels + head * N + j];
-            out[head * N + j] = (float)(o[j] * scale * r->host.out_norm.weight[j] * z * sigmoid(z));
-        }
-    }
-    free(heads);
-}
-
-/* A copy of `from`, or empty. */
-static memory new_memory(const rig *r, const memory *from) {
-    size_t n_state = (size_t)r->out_width * N,
-           bytes = (n_state + (size_t)HISTORY * r->channels) * sizeof(double);
-    double *values = from ? xmemdup(from->state, bytes) : xcalloc(1, bytes);
-    return (memory){values, values + n_state};
+/* By channel, an input row is [q | k | v | a] and a gates row [unused | z | b]. */
+static channel_delta_inputs inputs_of(const rig *r) {
+    int n_heads = r->c.value_heads;
+    column_run last = {r->qkvz, r->channels, r->out_width};
+    if (!r->c.by_channel)
+        return (channel_delta_inputs){r->qkvz, last, {r->gates, 0, n_heads}, {r->gates, n_heads, n_heads}};
+    column_run z = {r->gates, UNUSED_COLUMNS, r->out_width};
+    return (channel_delta_inputs){r->qkvz, z, {r->gates, z.first + z.count, n_heads}, last};
 }
 
 static const float *upload(rig *r, const float *values, int count) {
@@ -220,18 +205,21 @@ static void make_layer(rig *r) {
     for (int head = 0; head < c->value_heads; head++)
         rates[head] = -expf(rates[head]);
     delta_layer *l = &r->host;
+    int n_biases = c->by_channel ? r->out_width : c->value_heads;
     *l = (delta_layer){
         .n_key_heads = c->key_heads,
         .n_value_heads = c->value_heads,
+        .by_channel = c->by_channel,
+        .decay_floor = c->decay_floor,
         .conv = random_floats(2, (int64_t)DELTA_CONV * r->channels, 0, 0.8F),
         .decay_rate = rates,
-        .dt_bias = random_floats(3, c->value_heads, 0, 1),
+        .dt_bias = random_floats(3, n_biases, 0, 1 + c->bias_spread),
         .out_norm = {random_floats(4, N, 1, 0.5F), 1e-6F},
-        .max_records = delta_max_records(r->d->kind, c->decode_rows),
+        .max_records = c->max_records ? c->max_records : delta_max_records(r->d->kind, c->decode_rows),
         .n_conv_rows = c->decode_rows + HISTORY,
     };
     int64_t floats[] = {(int64_t)r->out_width * N,
-                        (int64_t)c->value_heads * l->max_records * DELTA_RECORD_FLOATS,
+                        (int64_t)c->value_heads * l->max_records * delta_record_floats(c->by_channel),
                         (int64_t)l->n_conv_rows * r->channels};
     int64_t *offsets[] = {&l->state_offset, &l->records_offset, &l->conv_offset};
     r->slot_bytes = GUARD;
@@ -243,7 +231,7 @@ static void make_layer(rig *r) {
     r->layer = *l;
     r->layer.conv = upload(r, l->conv, DELTA_CONV * r->channels);
     r->layer.decay_rate = upload(r, l->decay_rate, c->value_heads);
-    r->layer.dt_bias = upload(r, l->dt_bias, c->value_heads);
+    r->layer.dt_bias = upload(r, l->dt_bias, n_biases);
     r->layer.out_norm.weight = upload(r, l->out_norm.weight, N);
 }
 
@@ -257,7 +245,7 @@ static void open_rig(rig *r, const delta_case *given) {
     *r = (rig){.c = *given};
     delta_case *c = &r->c;
     c->key_heads = c->key_heads ? c->key_heads : 2;
-    c->value_heads = c->value_heads ? c->value_heads : 6;
+    c->value_heads = c->by_channel ? c->key_heads : c->value_heads ? c->value_heads : 6;
     c->decode_rows = max_int(c->decode_rows, 1);
     int max_rows = 0;
     for (int step = 0; step < MAX_STEPS; step++) {
@@ -271,22 +259,26 @@ static void open_rig(rig *r, const delta_case *given) {
     r->out_width = c->value_heads * N;
     r->channels = 2 * c->key_heads * N + r->out_width;
     r->in_width = r->channels + r->out_width;
-    r->d = harness_open(max_rows, r->n_seqs);
+    r->d = harness_open_with((device_options){
+        .max_rows = max_rows, .max_seqs = r->n_seqs, .max_outputs = max_rows, .quantises_inputs = true});
     make_layer(r);
     kaon_error err;
     if (!r->d->ops->prepare_delta(r->d, &r->layer, &err) || !r->d->ops->finish_loading(r->d, &err))
         fail_msg("%s", err.message);
     r->qkvz = new_rows(r->d, ROWS_PRODUCT, max_rows, r->in_width, NULL);
-    r->gates = new_rows(r->d, ROWS_PRODUCT, max_rows, 2 * c->value_heads, NULL);
+    int gate_width = c->value_heads + (c->by_channel ? UNUSED_COLUMNS + r->out_width : c->value_heads);
+    r->gates = new_rows(r->d, ROWS_PRODUCT, max_rows, gate_width, NULL);
     r->out = new_rows(r->d, ROWS_INPUT, max_rows, r->out_width, NULL);
     r->pool = poisoned_pool(r->d, r->n_seqs * r->slot_bytes);
     for (int i = 0; i < r->n_seqs; i++)
-        r->seqs[i].memory = new_memory(r, NULL);
+        r->seqs[i].memory = delta_new_memory(&r->host, NULL);
 }
 
 static void close_rig(rig *r) {
     for (int i = 0; i < r->n_seqs; i++)
         free(r->seqs[i].memory.state);
+    for (int i = 0; i < MAX_TEXT; i++)
+        free(r->text_rows[i]);
     free((void *)r->host.conv);
     free((void *)r->host.decay_rate);
     free((void *)r->host.dt_bias);
@@ -305,7 +297,7 @@ static step_seq plan_sequence(rig *r, int index, int action) {
          decodes = action == DECODE || action == PADDING;
     if (action == RESTART) {
         free(s->memory.state);
-        *s = (sequence){.memory = new_memory(r, NULL)};
+        *s = (sequence){.memory = delta_new_memory(&r->host, NULL)};
     }
     /* Decodes from a zeroed state are free of a prefill's rounding, so they can be held to FP32. */
     if (action == DECODE && s->length == 0) {
@@ -340,10 +332,23 @@ static bool is_nan_sequence(const rig *r, const step_seq *seq) {
     return r->c.first_is_nan && seq->seat == 0;
 }
 
+static void copy_text(float *rows, const step *s, int64_t width) {
+    for (const step_seq *seq = s->seqs; seq < s->seqs + s->b.n_seqs; seq++)
+        for (int i = 0; i < seq->n_rows; i++) {
+            float *row = random_floats((uint64_t)(width * MAX_TEXT + seq->position + i), width, 0, 2);
+            memcpy(rows + (seq->first_row + i) * width, row, (size_t)width * sizeof *row);
+            free(row);
+        }
+}
+
 static void make_inputs(rig *r, step *s) {
     int64_t n_rows = s->b.n_rows, gate_width = r->gates->width;
     s->qkvz = random_floats(mix64(++r->seed), n_rows * r->in_width, 0, 2);
     s->gates = random_floats(mix64(++r->seed), n_rows * gate_width, 0, 3);
+    if (r->c.one_text) {
+        copy_text(s->qkvz, s, r->in_width);
+        copy_text(s->gates, s, gate_width);
+    }
     for (int64_t row = 0; row < n_rows; row++)
         for (int c = r->channels - r->out_width; c < r->channels; c++)
             s->qkvz[row * r->in_width + c] = ldexpf(s->qkvz[row * r->in_width + c], r->c.value_shift);
@@ -351,7 +356,7 @@ static void make_inputs(rig *r, step *s) {
         for (int c = r->c.key_heads * N; c < 2 * r->c.key_heads * N; c++)
             s->qkvz[row * r->in_width + c] = 2 + s->qkvz[row * r->in_width + c] / 8;
         for (int head = 0; head < r->c.value_heads; head++)
-            s->gates[row * gate_width + head] += 8;
+            s->gates[row * gate_width + inputs_of(r).b.first + head] += 8;
     }
     round_through(s->qkvz, DT_BF16, n_rows * r->in_width);
     round_through(s->gates, DT_BF16, n_rows * gate_width);
@@ -380,22 +385,28 @@ static void bequeath(rig *r, const step *s, const step_seq *seq, int position) {
             continue;
         sequence *heir = &r->seqs[c->slot - first_slot(r)];
         free(heir->memory.state);
-        *heir =
-            (sequence){new_memory(r, &r->seqs[seq->seat].memory), .length = position, .was_prefilled = true};
+        *heir = (sequence){delta_new_memory(&r->host, &r->seqs[seq->seat].memory), .length = position,
+                           .was_prefilled = true};
     }
+}
+
+static const float *on_host(const rig *r, const step *s, column_run run, int64_t row) {
+    return (run.rows == r->qkvz ? s->qkvz : s->gates) + row * run.rows->width + run.first;
 }
 
 /* Runs all rows of a sequence, and remembers a seeded number of a decode's. */
 static void run_reference(rig *r, step *s, const step_seq *seq) {
     sequence *kept = &r->seqs[seq->seat];
     int n_kept = is_decode(seq) ? 1 + (int)(mix64(++r->seed) % (uint64_t)seq->n_rows) : seq->n_rows;
-    memory m = kept->memory;
+    delta_memory m = kept->memory;
+    channel_delta_inputs in = inputs_of(r);
     for (int i = 0; i < seq->n_rows; i++) {
         int64_t row = seq->first_row + i;
         if (i == n_kept)
-            m = new_memory(r, &m);
-        reference_token(r, s->want + row * r->out_width, m, s->qkvz + row * r->in_width,
-                        s->gates + row * r->gates->width);
+            m = delta_new_memory(&r->host, &m);
+        delta_token token = {s->qkvz + row * r->in_width, on_host(r, s, in.z, row), on_host(r, s, in.b, row),
+                             on_host(r, s, in.a, row)};
+        delta_reference(s->want + row * r->out_width, &r->host, m, &token);
         bequeath(r, s, seq, seq->position + i + 1);
     }
     if (m.state != kept->memory.state)
@@ -405,20 +416,28 @@ static void run_reference(rig *r, step *s, const step_seq *seq) {
         kept->n_records = delta_first_record(seq->n_records, seq->n_rows, r->layer.max_records) + n_kept;
 }
 
+static void queue_op(rig *r, const batch *b) {
+    unsigned feeds = r->c.only_fp8 ? FEED_FP8 : FEED_PLAIN | FEED_FP8;
+    channel_delta_inputs in = inputs_of(r);
+    if (r->c.by_channel)
+        r->d->ops->channel_delta(r->d, r->out, feeds, &in, &r->layer, b);
+    else
+        r->d->ops->delta_net(r->d, r->out, feeds, r->qkvz, r->gates, &r->layer, b);
+}
+
 static void run_op(rig *r, step *s) {
     device *d = r->d;
-    unsigned feeds = r->c.only_fp8 ? FEED_FP8 : FEED_PLAIN | FEED_FP8;
     d->ops->write_rows(d, r->qkvz, s->qkvz, s->b.n_rows);
     d->ops->write_rows(d, r->gates, s->gates, s->b.n_rows);
     d->ops->write_rows(d, r->out, s->got, s->b.n_rows + 1);
     if (!r->c.replays || !d->ops->begin_capture) {
-        d->ops->delta_net(d, r->out, feeds, r->qkvz, r->gates, &r->layer, &s->b);
+        queue_op(r, &s->b);
         return;
     }
     if (!r->graph) {
         r->captured = s->b;
         d->ops->begin_capture(d);
-        d->ops->delta_net(d, r->out, feeds, r->qkvz, r->gates, &r->layer, &r->captured);
+        queue_op(r, &r->captured);
         r->graph = d->ops->end_capture(d);
     }
     d->ops->copy(d, r->captured.seqs, s->seqs, s->b.n_seqs * (int64_t)sizeof(step_seq));
@@ -442,6 +461,19 @@ static void forgive_rounding(float *got, const float *want, int64_t count) {
     }
 }
 
+static void check_text(rig *r, const step *s, const step_seq *seq) {
+    size_t bytes = (size_t)r->out_width * sizeof(float);
+    assert_true(seq->position + seq->n_rows <= MAX_TEXT);
+    for (int i = 0; i < seq->n_rows; i++) {
+        const float *row = s->got + (int64_t)(seq->first_row + i) * r->out_width;
+        float **first = &r->text_rows[seq->position + i];
+        if (!*first)
+            *first = xmemdup(row, bytes);
+        else if (memcmp((const char *)*first, (const char *)row, bytes) != 0)
+            fail_msg("seat %d has other bits at position %d", seq->seat, seq->position + i);
+    }
+}
+
 static void check_rows(rig *r, step *s, feed form) {
     bool on_cuda = r->d->kind == DEVICE_CUDA;
     r->d->ops->read_rows(r->d, s->got, r->out, form, s->b.n_rows + (form == FEED_PLAIN));
@@ -450,6 +482,8 @@ static void check_rows(rig *r, step *s, feed form) {
             continue;
         int64_t at = (int64_t)seq->first_row * r->out_width, count = (int64_t)seq->n_rows * r->out_width;
         add_to_digest(r, s->got + at, count * (int64_t)sizeof(float));
+        if (r->c.one_text && !on_cuda && form == FEED_PLAIN && seq->seat >= 0)
+            check_text(r, s, seq);
         bool chunked = on_cuda && seq->seat >= 0 && r->seqs[seq->seat].was_prefilled;
         double tolerance = form == FEED_FP8 ? FP8_TOLERANCE : chunked ? CHUNKED_TOLERANCE : FP32_TOLERANCE;
         if (on_cuda && form == FEED_PLAIN)
@@ -560,15 +594,34 @@ static void refuses_heads_that_do_not_divide(void **state) {
     d->ops->close(d);
 }
 
+static void refuses_odd_layers_by_channel(void **state) {
+    (void)state;
+    device *d = harness_open(8, 1);
+    delta_layer layer = {2, 4, .by_channel = true, .max_records = 1, .n_conv_rows = DELTA_CONV};
+    kaon_error err;
+    assert_false(d->ops->prepare_delta(d, &layer, &err));
+    assert_non_null(strstr(err.message, "as many value heads"));
+    layer.n_key_heads = 4;
+    layer.decay_floor = 5;
+    assert_false(d->ops->prepare_delta(d, &layer, &err));
+    assert_non_null(strstr(err.message, "floor"));
+    d->ops->close(d);
+}
+
 /* A second argument picks tests by a pattern of their names. */
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    struct CMUnitTest tests[COUNT_OF(cases) + 2] = {cmocka_unit_test(repeats_bit_for_bit),
+    bool has_kda = HARNESS_HAS(channel_delta);
+    struct CMUnitTest tests[COUNT_OF(cases) + 3] = {cmocka_unit_test(repeats_bit_for_bit),
                                                     cmocka_unit_test(refuses_heads_that_do_not_divide)};
-    for (int i = 0; i < COUNT_OF(cases); i++)
-        tests[2 + i] = (struct CMUnitTest){
-            .name = cases[i].name, .test_func = matches_the_definition, .initial_state = (void *)&cases[i]};
+    int n_tests = 2;
+    if (has_kda)
+        tests[n_tests++] = (struct CMUnitTest)cmocka_unit_test(refuses_odd_layers_by_channel);
+    for (const delta_case *c = cases; c < cases + COUNT_OF(cases); c++)
+        if (has_kda || (!c->by_channel && c->decay_floor == 0))
+            tests[n_tests++] = (struct CMUnitTest){
+                .name = c->name, .test_func = matches_the_definition, .initial_state = (void *)c};
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return _cmocka_run_group_tests("tests", tests, (size_t)n_tests, NULL, NULL);
 }
