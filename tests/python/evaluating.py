@@ -121,7 +121,7 @@ class Mock(ThreadingHTTPServer):
 @contextmanager
 def mock_server():
     with Mock() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.002], daemon=True).start()
         yield server
         server.shutdown()
 

@@ -156,7 +156,7 @@ class MockHub:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.hub = self
         server.url = f"{'https' if tls else 'http'}://{host}:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.002,), daemon=True).start()
         return server
 
     def close(self):

@@ -48,7 +48,7 @@ class Mock(ThreadingHTTPServer):
         self.behave = behave
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.002], daemon=True).start()
         return self
 
     def __exit__(self, *args):

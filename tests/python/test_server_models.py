@@ -88,6 +88,7 @@ def test_generation_config_gives_a_default_length(build_dir, trained_folder, tmp
         assert "do_sample: false" in server.log
 
 
+@pytest.mark.full
 def test_real_weights_answer_sensibly(build_dir, smollm2):
     flags = [
         "--device",
