@@ -394,7 +394,10 @@ def test_mutated_templates_render_or_fail_cleanly(build_dir, count):
     """The driver stops on a crash, a sanitizer's report, or text that is not UTF-8."""
     rng = random.Random(3)
     seeds = ["{{ " + line + " }}" for line in EXPRESSIONS] + [s for s in STATEMENTS if len(s) < 1000]
-    seeds += [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("templates/*"))]
+    seeds += [
+        path.read_text(encoding="utf-8")
+        for path in sorted(Path(__file__).parent.glob("templates/**/*.jinja"))
+    ]
     words = sorted(
         {*re.findall(r"\w+|\S", "".join(seeds)), *TEXTS, "9223372036854775807", "1e308", "{%", "}}"}
     )
