@@ -30,7 +30,8 @@ static void run(contest *c, int32_t n_rows) {
     device *d = harness_open(MAX_ROWS, 1);
     stored_tensor stored = as_stored(DT_F32, c->head, VOCAB, COLS);
     kaon_error err;
-    const matrix *head = d->ops->load_matrix(d, &(matrix_part){DT_F32, VOCAB, &stored, NULL}, 1, COLS, &err);
+    const matrix *head = d->ops->load_matrix(
+        d, &(matrix_part){.type = DT_F32, .rows = VOCAB, .weight = &stored}, 1, COLS, &err);
     const screen *s = d->ops->new_screen ? d->ops->new_screen(d, head) : NULL;
     assert_true(d->ops->finish_loading(d, &err));
     activation *in = new_rows(d, ROWS_INPUT, n_rows, COLS, c->input);
