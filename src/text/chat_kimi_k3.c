@@ -3,14 +3,13 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "text/chat_builtin.h"
+#include "text/chat_kimi_k3_turns.h"
 #include "text/chat_messages.h"
+#include "text/reply/markup.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#define OPEN "<|open|>"
-#define CLOSE "<|close|>"
-#define SEP "<|sep|>"
 #define END_OF_MESSAGE "<|end_of_msg|>"
 
 #define JSON_FENCE "```json\n"
@@ -80,12 +79,12 @@ static void put_tool_attributes(writer *w, const json_t *name, size_t index) {
 
 /* Attributes may follow, and then end_tag. */
 static void start_tag(writer *w, const char *name) {
-    pieces_add_control(w->out, OPEN);
+    pieces_add_control(w->out, K3_OPEN);
     put_text(w, name);
 }
 
 static void end_tag(writer *w) {
-    pieces_add_control(w->out, SEP);
+    pieces_add_control(w->out, K3_SEP);
 }
 
 static void open_element(writer *w, const char *name) {
@@ -94,7 +93,7 @@ static void open_element(writer *w, const char *name) {
 }
 
 static void close_element(writer *w, const char *name) {
-    pieces_add_control(w->out, CLOSE);
+    pieces_add_control(w->out, K3_CLOSE);
     put_text(w, name);
     end_tag(w);
 }
@@ -386,50 +385,12 @@ static bool render(prompt_pieces *out, const builtin_chat *chat, kaon_error *err
     return ok;
 }
 
-static bool tokens_start_with(const tokenizer *t, const int32_t *ids, int32_t n, const char *text) {
-    for (int32_t i = 0; i < n && *text; i++) {
-        size_t len;
-        const char *bytes = tokenizer_bytes(t, ids[i], &len);
-        len = strnlen(text, len);
-        if (!len || memcmp(bytes, text, len) != 0)
-            return false;
-        text += len;
-    }
-    return !*text;
-}
-
-#define HEADER(role) OPEN "message role=\"" role "\""
-
-/* It goes by bytes, since a template for this format gives the same headers in other tokens. The demands on
- * one reply count as its header: the next prompt does not have them there. */
-static turn_places find_turns(const tokenizer *t, const int32_t *ids, int32_t n) {
-    int32_t open = tokenizer_find_added(t, OPEN), first_demand = 0;
-    turn_places places = {0};
-    bool has_user = false;
-    for (int32_t i = 0; i < n; i++) {
-        if (ids[i] != open || !tokens_start_with(t, ids + i, n - i, OPEN "message"))
-            continue;
-        if (tokens_start_with(t, ids + i, n - i, HEADER("assistant")))
-            places.header = first_demand ? first_demand : i;
-        if (!has_user && tokens_start_with(t, ids + i, n - i, HEADER("user"))) {
-            has_user = true;
-            places.first_user = i;
-        }
-        bool is_demand = tokens_start_with(t, ids + i, n - i, HEADER("system") " type=\"tool-choice\"") ||
-                         tokens_start_with(t, ids + i, n - i, HEADER("system") " type=\"response-format\"");
-        first_demand = !is_demand ? 0 : first_demand ? first_demand : i;
-    }
-    if (places.first_user > places.header)
-        places.first_user = 0;
-    return places;
-}
-
 const builtin_format kimi_k3_format = {
-    .controls = {OPEN, CLOSE, SEP, END_OF_MESSAGE},
-    .markup = OPEN CLOSE SEP END_OF_MESSAGE,
+    .controls = {K3_OPEN, K3_CLOSE, K3_SEP, END_OF_MESSAGE},
+    .markup = K3_OPEN K3_CLOSE K3_SEP END_OF_MESSAGE,
     .thinking_switch = "thinking",
     .effort_variable = "thinking_effort",
     .efforts = {"low", "high", "max"},
     .render = render,
-    .find_turns = find_turns,
+    .find_turns = kimi_k3_find_turns,
 };
