@@ -3,8 +3,10 @@
  * A lane holds one head, and sums its dimensions in order; heads are then added in an order that depends on
  * their number alone. FP8 scales are powers of two, so multiplying them in before the sums changes no bit. */
 #include "ops/cpu/indexer.h"
+#include "ops/cpu/rotation.h"
 #include "ops/cpu/simd.h"
 
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -14,6 +16,8 @@ enum {
     TASK_KEYS = 8 * PAGE_TOKENS,
     WRITTEN_ROWS = 16,
 };
+
+static_assert((int)MAX_INDEX_DIM <= (int)MAX_ROTARY_DIM, "a whole head may turn");
 
 #define KEY_FLOOR 1e-4f
 #define QUERY_FLOOR 1e-10f
@@ -50,26 +54,8 @@ SPECIALISED void widen(float *out, const char *stored, int32_t count, dtype type
     }
 }
 
-typedef struct {
-    int32_t n_pairs;
-    float cos[MAX_INDEX_DIM / 2], sin[MAX_INDEX_DIM / 2];
-} pair_rotation;
-
-static void find_rotation(pair_rotation *turn, const index_layer *layer, int32_t position) {
-    turn->n_pairs = layer->inv_freq ? layer->rotary_dim / 2 : 0;
-    for (int32_t i = 0; i < turn->n_pairs; i++) {
-        sincosf((float)position * layer->inv_freq[i], &turn->sin[i], &turn->cos[i]);
-        turn->sin[i] *= layer->rotary_scale;
-        turn->cos[i] *= layer->rotary_scale;
-    }
-}
-
-static void rotate(float *values, const pair_rotation *turn) {
-    for (int32_t i = 0; i < turn->n_pairs; i++, values += 2) {
-        float x = values[0], y = values[1];
-        values[0] = x * turn->cos[i] - y * turn->sin[i];
-        values[1] = y * turn->cos[i] + x * turn->sin[i];
-    }
+static int32_t turned_dims(const index_layer *layer) {
+    return layer->inv_freq ? layer->rotary_dim : 0;
 }
 
 static void layer_norm(float *out, const float *in, const index_layer *layer) {
@@ -105,10 +91,10 @@ static void write_key(const write_job *job, const step_seq *seq, int32_t row) {
     const index_layer *layer = job->layer;
     int32_t position = keys_seen(seq, row) - 1, token = position % PAGE_TOKENS;
     float key[MAX_INDEX_DIM];
-    pair_rotation turn;
-    find_rotation(&turn, layer, position);
+    rotation turn;
+    find_rotation(&turn, position, layer->inv_freq, turned_dims(layer), layer->rotary_scale);
     layer_norm(key, row_of(job->keys, row), layer);
-    rotate(key, &turn);
+    rotate_pairs(key, &turn, turned_dims(layer));
     char *page = page_holding(job->b, seq, layer, position);
     if (layer->cache_type == DT_FP8) {
         float scale = quantise(page + key_offset(layer, token), key, layer->head_dim, KEY_FLOOR);
@@ -170,12 +156,12 @@ static void prepare_query(const void *context, int task, int thread) {
     int32_t dim = layer->head_dim;
     float *strips = job->queries + task * query_floats(layer);
     memset(strips, 0, (size_t)query_floats(layer) * sizeof *strips);
-    pair_rotation turn;
-    find_rotation(&turn, layer, row->n_keys - 1);
+    rotation turn;
+    find_rotation(&turn, row->n_keys - 1, layer->inv_freq, turned_dims(layer), layer->rotary_scale);
     for (int64_t h = 0; h < layer->n_heads; h++) {
         float head[MAX_INDEX_DIM + 1];
         memcpy(head, row_of(job->in->queries, row->row) + h * dim, (size_t)dim * sizeof *head);
-        rotate(head, &turn);
+        rotate_pairs(head, &turn, turned_dims(layer));
         if (layer->cache_type == DT_FP8) {
             char narrow[MAX_INDEX_DIM];
             float scale = quantise(narrow, head, dim, QUERY_FLOOR);
