@@ -195,7 +195,7 @@ static void run_step(fixture *f) {
         inputs[kind] = make_input(f, &b, kind);
         rows[kind] = new_rows(d, ROWS_PRODUCT, b.n_rows, input_width(f, kind), inputs[kind]);
     }
-    int64_t stride = 0; /* it leaves a guard after each row */
+    int64_t stride = 1; /* it leaves a guard after each row */
     for (const step_seq *seq = f->seqs; seq < f->seqs + b.n_seqs; seq++)
         stride = max_i64(stride, seq->position + seq->n_rows + 1);
     int64_t score_bytes = b.n_rows * stride * (int64_t)sizeof(float);
@@ -204,7 +204,7 @@ static void run_step(fixture *f) {
     d->ops->select_keys(d, &chosen, rows[QUERIES], rows[KEYS], rows[HEAD_WEIGHTS], &f->layer, &b);
     d->ops->score_keys(d, &scored, rows[QUERIES], rows[HEAD_WEIGHTS], &f->layer, &b);
 
-    float *scores = malloc((size_t)score_bytes);
+    float *scores = random_floats(0, b.n_rows * stride, 0, 0);
     from_device(d, scores, scored.values, score_bytes);
     if (f->nan_position < 0)
         judge_pool(f, &b, inputs[KEYS]);
