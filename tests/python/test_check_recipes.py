@@ -5,9 +5,8 @@ import json
 import pytest
 from checking import FIVE, KIMI_DRAFT, Report, kimi, log_entry, plain, served, speculating
 from conftest import ROOT
-from expanding import agentic, fixed, row
+from expanding import SHIPPED, agentic, fixed, row
 
-SHIPPED = sorted(path for path in (ROOT / "recipes").glob("*.yaml") if path.name != "runners.yaml")
 BF16_MODEL = {"model": "Qwen/Qwen3.8-27B", "precision": "bf16"}
 FP8 = {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": ["mtp.fc"]}}
 INT4 = {"quantization_config": {"config_groups": {"group_0": {"weights": {"num_bits": 4}}}}}
@@ -19,7 +18,9 @@ def test_every_shipped_recipe_passes(checker):
     for files in [[path] for path in SHIPPED] + [SHIPPED]:
         report = Report(checker.run(*files, "--runners", ROOT / "recipes/runners.yaml"))
         assert not report.failed, report.text
-        assert report.outcomes["schema"] == report.outcomes["model-work"] == "passed"
+        assert report.outcomes["schema"] == "passed"
+        is_sliced = any(path.stem.endswith("-slice") for path in files)
+        assert report.outcomes["model-work"] == ("waived" if is_sliced else "passed")
 
 
 def test_items_that_lack_their_input_are_skipped_by_name(checker):
@@ -156,6 +157,14 @@ def test_a_drafts_config_is_read_from_the_cache(checker, own, draft, outcome, wo
             put_in_cache(checker, model, config)
     report = checker.check(speculating({"draft-model": "Qwen/head"}))
     assert report.says("draft-precision", outcome, words), report.text
+
+
+@pytest.mark.parametrize(("excluded", "is_spared"), [("layers", True), ("layers.0", False), ("mtp", False)])
+def test_online_quantisation_must_exclude_a_dspark_draft(checker, excluded, is_spared):
+    config = {"global_quant_config": "ptpc_fp8", "exclude_layer": [excluded]}
+    speculation = KIMI_DRAFT | {"draft-model": "Inferact/Kimi-K3-DSpark"}
+    report = checker.check(kimi(server={"--online_quant_config": config}, speculation=speculation))
+    assert report.failed == ([] if is_spared else ["draft-precision"]), report.text
 
 
 def test_quantising_the_head_of_a_quantised_model_needs_its_config(checker):

@@ -106,6 +106,16 @@ def test_a_changed_flag_makes_results_stale_and_a_waiver_does_not(checker, swept
     assert (report.outcomes["results"], report.outcomes["coverage"]) == ("passed", "waived")
 
 
+def test_a_not_run_mark_excuses_nothing_and_leaves_results_fresh(checker, swept):
+    marked = plain(kaon={"not-run": "no GPU"})
+    assert checker.check(marked).says("results", "skipped", "key is marked as not run: no GPU (5 points)")
+    swept(marked)
+    for recipe in (marked, plain()):
+        assert checker.check(recipe, "--results", "run").outcomes["results"] == "passed"
+    (checker.folder / "run/agg_2.json").unlink()
+    assert "conc2 has no result" in checker.check(marked, "--results", "run").errors("results")[0]
+
+
 def test_accuracy_that_was_not_measured_is_skipped(checker, swept):
     swept(plain(isl=1024))
     assert checker.check(plain(isl=1024), "--results", "run").says("results", "skipped", "no eval is due")

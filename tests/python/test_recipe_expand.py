@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import pytest
 from conftest import ROOT
-from expanding import agentic, dram_row, dump, entry, fixed, points_of, row, worker
+from expanding import SHIPPED, agentic, dram_row, dump, entry, fixed, points_of, row, worker
 
 
 def fingerprint(point):
@@ -176,14 +176,27 @@ def test_names_are_safe_in_a_file_name(expander):
     assert len(names[2]) < 200
 
 
+def test_the_innermost_not_run_mark_wins(expander):
+    rows = row(1), row(2, kaon={"not-run": "too large"}), row(4, kaon={"not-run": None})
+    points = expander.points(fixed(*rows, kaon={"not-run": "no GPU"}))
+    assert [point["kaon"].get("not-run") for point in points] == ["no GPU", "too large", None]
+
+
 def test_the_server_takes_the_flags_of_the_shipped_recipes(expander, build_dir):
-    files = sorted(set((ROOT / "recipes").glob("*.yaml")) - {ROOT / "recipes/runners.yaml"})
-    points = points_of(expander.run(*files, "--details", "--trim"))
+    points = points_of(expander.run(*SHIPPED, "--details", "--trim"))
     assert len({p["recipe-key"] for p in points}) >= 3
-    for point in points:
+
+    def complaint(words):
         # Every flag is parsed before the stray operand is noticed.
-        command = [build_dir / "kaon", "serve", "model", "stray", *point["server-args"][1:]]
-        assert 'unexpected argument "stray"' in subprocess.run(command, capture_output=True, text=True).stderr
+        command = [build_dir / "kaon", "serve", "model", "stray", *words]
+        return subprocess.run(command, capture_output=True, text=True).stderr
+
+    for point in points:
+        words = point["server-args"][1:]
+        if point["tp"] > 1:
+            assert point["kaon"]["not-run"] and "Kaon runs on one device" in complaint(words)
+            words[words.index("--tensor-parallel-size") + 1] = "1"
+        assert 'unexpected argument "stray"' in complaint(words)
 
 
 def test_the_longest_trace_of_the_27b_recipe_leaves_room_for_the_template(expander):

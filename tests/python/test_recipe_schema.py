@@ -172,6 +172,7 @@ CASES = [
     bad_setting("eval/threshold", 90, "from 0 to 1"),
     bad_setting("eval/at", "all", "one of standard, highest, none"),
     bad_setting("eval/at", [4, 5], "concurrency 5, which no point here has"),
+    bad_setting("not-run", True, "must be text"),
     bad_setting("waivers/coverage", None, "needs a reason"),
     bad_setting("waivers/coverage", " ", "must be text"),
     bad("mtp", "ROW/conc-list", [4, 4], "repeats key_8k1k_tp1_conc4"),

@@ -49,8 +49,16 @@ static void note_waivers(review *r, const recipe_point *p) {
     }
 }
 
+/* The mark excuses nothing: with --results, the point's result is due like any other. */
+static void note_not_run(review *r, const recipe_point *p) {
+    if (p->settings.not_run && !point_result(r, p, p->conc))
+        note_point(r->findings, REVIEW_RESULTS, SKIPPED, "%s is marked as not run: %s", p->key,
+                   p->settings.not_run);
+}
+
 static void review_point(review *r, const recipe_point *p) {
     note_waivers(r, p);
+    note_not_run(r, p);
     if (point_speculates(p)) {
         review_chat_template(r, p);
         review_golden_acceptance(r, p);

@@ -40,14 +40,19 @@ static bool names_whole_head(const char *pattern) {
     return head && !head[3 + strspn(head + 3, ".*\\$0")];
 }
 
-static bool spares_head(const json_t *quantization) {
+/* All that can be quantised of a DSpark draft lies under "layers", where no module of its target does. */
+static bool names_whole_dspark(const char *pattern) {
+    return strcmp(pattern, "layers") == 0 || strcmp(pattern, "layers.*") == 0;
+}
+
+static bool spares(const json_t *quantization, bool (*names_draft)(const char *pattern)) {
     static const char *const lists[] = {"modules_to_not_convert", "ignore",       "ignored_layers", "exclude",
                                         "exclude_modules",        "exclude_layer"};
     for (int i = 0; i < COUNT_OF(lists); i++) {
         const json_t *list = json_member(quantization, lists[i]);
         for (size_t j = 0; j < json_array_size(list); j++)
             if (json_is_string(json_array_get(list, j)) &&
-                names_whole_head(json_string_value(json_array_get(list, j))))
+                names_draft(json_string_value(json_array_get(list, j))))
                 return true;
     }
     return false;
@@ -71,7 +76,7 @@ static int bits_of_head(const json_t *config) {
     const json_t *text = json_member(config, "text_config") ? json_member(config, "text_config") : config;
     const json_t *quantization = json_member(config, "quantization_config");
     quantization = quantization ? quantization : json_member(text, "quantization_config");
-    if (quantization && !spares_head(quantization))
+    if (quantization && !spares(quantization, names_whole_head))
         return bits_of_quantization(quantization);
     int bits = bits_in_name(text_or(text, "dtype", text_or(text, "torch_dtype", "")));
     return bits ? bits : FULL_BITS;
@@ -127,7 +132,10 @@ static bool review_flag(review *r, const recipe_point *p, const char *flag, prec
     } else if (strstr(flag, "draft") || strstr(flag, "speculative") || strstr(flag, "mtp")) {
         ok = review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped);
     } else if (strcmp(flag, "--quantization") == 0 || strcmp(flag, "--online-quant-config") == 0) {
-        ok = spares_head(config) || review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped);
+        const char *method = p->settings.speculation.method;
+        bool is_dspark = method && strcmp(method, "dspark") == 0;
+        ok = spares(config, is_dspark ? names_whole_dspark : names_whole_head) ||
+             review_setting(r, p, flag, flag, recipe_flag(p, flag), shipped);
     }
     json_decref(config);
     return ok;

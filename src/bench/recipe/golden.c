@@ -19,6 +19,7 @@ static const struct {
     const char *name, *text;
 } built_in[] = {
     {"qwen3.8-27b-fp8__mtp__native__default-default", "qwen3.8-27b-fp8: {thinking_on: {3: 2.52}}"},
+    {"glm-5.2-fp8__mtp__native__default-default", "glm-5.2-fp8: {thinking_on: {3: 2.99}}"},
     {"kimi-k3__dspark__kimi-k3-dspark__probabilistic-block", "kimi-k3: {thinking_on: {2: 2.51, 6: 3.75}}"},
     {"deepseek-v4.1-flash__dspark__native__probabilistic-block",
      "deepseek-v4.1-flash: {thinking_on: {5: 3.51}}"},

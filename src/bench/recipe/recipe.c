@@ -34,10 +34,11 @@ static void respell_as_python(buffer *out, char *text) {
             buffer_putc(out, *at);
 }
 
-/* A waiver is often written after the run that needs it, and must not make that run's results stale. */
-static void leave_out_waivers(json_t *fields) {
+/* After a run, waivers are written and the not-run mark goes. Neither may make its results stale. */
+static void leave_out_remarks(json_t *fields) {
     json_t *settings = json_copy(json_object_get(fields, "kaon"));
     json_object_del(settings, "waivers");
+    json_object_del(settings, "not-run");
     json_object_del(fields, "kaon");
     if (json_object_size(settings))
         json_object_set(fields, "kaon", settings);
@@ -48,7 +49,7 @@ void write_fingerprint(recipe_point *p) {
     json_t *fields = json_copy(p->fields);
     json_object_del(fields, "conc");
     json_object_del(fields, "exp-name");
-    leave_out_waivers(fields);
+    leave_out_remarks(fields);
     char *text = dump(fields, AS_WRITTEN | JSON_SORT_KEYS | JSON_ENSURE_ASCII);
     buffer hashed = {0};
     respell_as_python(&hashed, text);

@@ -54,6 +54,7 @@ typedef struct {
         const char *chat_template_kwargs; /* JSON */
     } eval;
     const json_t *waivers; /* item name -> reason. Never NULL */
+    const char *not_run;   /* why nobody has run the point */
 } recipe_settings;
 
 enum { FINGERPRINT_DIGITS = 64 };

@@ -71,6 +71,7 @@ static const schema_field sections[] = {
     {"agentic", SCHEMA_MAPPING, .members = agentic_fields},
     {"eval", SCHEMA_MAPPING, .members = eval_fields},
     {"waivers", SCHEMA_MAPPING, .members = waiver_fields},
+    {"not-run", TEXT},
     {0},
 };
 
@@ -135,6 +136,14 @@ static bool applies(const recipe_point *p, const char *section) {
     return strcmp(section, p->agentic ? "load" : "agentic") != 0;
 }
 
+static void merge_text(json_t *merged, const json_t *block, const char *key) {
+    json_t *value = json_object_get(block, key);
+    if (json_is_null(value))
+        json_object_del(merged, key);
+    else if (value)
+        json_object_set(merged, key, value);
+}
+
 /* NULL if no level has a block. */
 static json_t *merge_blocks(const loader *l, const recipe_point *p, bool *ok) {
     const json_t *blocks[] = {json_member(p->entry, "kaon"), json_member(p->item, "kaon"),
@@ -149,7 +158,9 @@ static json_t *merge_blocks(const loader *l, const recipe_point *p, bool *ok) {
     for (const schema_field *s = sections; s->name; s++) {
         json_t *section = json_object();
         for (int i = 0; i < COUNT_OF(blocks) && applies(p, s->name); i++)
-            if (strcmp(s->name, "server") == 0)
+            if (s->kind == SCHEMA_TEXT)
+                merge_text(merged, blocks[i], s->name);
+            else if (strcmp(s->name, "server") == 0)
                 merge_flags(section, json_member(blocks[i], s->name));
             else
                 merge_section(section, json_member(blocks[i], s->name));
@@ -253,6 +264,7 @@ bool resolve_settings(loader *l, recipe_point *p) {
     p->settings.model = model ? model : recipe_path_or_word(l, p, text_or(p->fields, "model", ""));
     p->settings.waivers =
         json_member(block, "waivers") ? json_member(block, "waivers") : keep_value(l, json_object());
+    p->settings.not_run = text_or(block, "not-run", NULL);
     resolve_agentic(l, p, json_member(block, "agentic"));
     resolve_eval(l, p, json_member(block, "eval"));
     if (ok && block && applies(p, "speculation"))

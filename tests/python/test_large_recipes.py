@@ -1,0 +1,91 @@
+"""The recipes of Kimi-K3 and GLM-5.2 and their slices, against InferenceX's entries and golden files."""
+
+import json
+
+import pytest
+import yaml
+from checking import Report
+from expanding import RECIPES, points_of
+
+KIMI = "kimi-k3-fp4-tp8.yaml", "kimi-k3-fp4-h100-slice.yaml"
+GLM = "glm-5.2-fp8-tp8.yaml", "glm-5.2-fp8-h100-slice.yaml"
+
+
+@pytest.fixture
+def expand(expander):
+    return lambda name, *flags: points_of(expander.run(RECIPES / name, "--details", *flags))
+
+
+def flag(point, name):
+    words = point["server-args"]
+    return words[words.index(name) + 1] if name in words else None
+
+
+def drafting(point):
+    return int(flag(point, "--num-speculative-tokens")), float(flag(point, "--spec-decode-acceptance-length"))
+
+
+def loads(points):
+    return sorted((point["kv-offloading"], point["conc"]) for point in points)
+
+
+def published_loads(shared, key):
+    entry = yaml.safe_load((shared / "bench/data/configs/amd-master.yaml").read_text())[key]
+    rows = entry["scenarios"]["agentic-coding"][0]["search-space"]
+    return sorted((row["kv-offloading"], conc) for row in rows for conc in row["conc-list"])
+
+
+@pytest.mark.parametrize(("name", "ranks"), list(zip(KIMI, (8, 1), strict=True)))
+def test_kimi_has_its_drafts_and_32_gb_a_rank(expand, name, ranks):
+    points = expand(name)
+    assert [(p["conc"], p["tp"], p["total-cpu-dram-gb"] // ranks, *drafting(p)) for p in points] == [
+        (1, ranks, 0, 6, 3.75),
+        (4, ranks, 0, 2, 2.51),
+        (8, ranks, 32, 2, 2.51),
+        (10, ranks, 32, 2, 2.51),
+    ]
+    for point in points:
+        assert (flag(point, "--method"), flag(point, "--draft-model")) == (
+            "dspark",
+            "Inferact/Kimi-K3-DSpark",
+        )
+        assert int(flag(point, "--kv-offloading-size") or 0) == point["total-cpu-dram-gb"] * 10**9 // 2**30
+
+
+def test_glm_drafts_three_tokens_over_fp8_caches(expand):
+    for point in expand(GLM[0]):
+        assert (flag(point, "--method"), *drafting(point)) == ("mtp", 3, 2.99)
+        assert flag(point, "--kv-cache-dtype") == flag(point, "--index-cache-dtype") == "fp8"
+        assert flag(point, "--tensor-parallel-size") == "8"
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [(KIMI[0], "kimik3-fp4-mi355x-atom-agentic-mtp"), (GLM[0], "glm5.2-fp4-mi355x-atom-agentic-mtp")],
+)
+def test_loads_and_lengths_are_inferencexs(expand, shared, name, key):
+    points = expand(name)
+    assert loads(points) == published_loads(shared, key)
+    from_files = expand(name, "--golden", shared / "bench/data/golden_al")
+    assert list(map(drafting, points)) == list(map(drafting, from_files))
+
+
+@pytest.mark.parametrize(("names", "n_layers"), [(KIMI, 4), (GLM, 8)])
+def test_a_slice_cuts_only_layers_and_ranks(expand, names, n_layers):
+    shared_flags = "--kv-cache-dtype", "--index-cache-dtype", "--online-quant-config", "--max-num-seqs"
+    for whole, sliced in zip(*map(expand, names), strict=True):
+        assert whole["kaon"]["not-run"] and sliced["kaon"]["not-run"]
+        assert json.loads(flag(sliced, "--hf-overrides")) == {"num_hidden_layers": n_layers}
+        assert (flag(sliced, "--load-format"), sliced["tp"]) == ("dummy", 1)
+        assert (loads([sliced]), drafting(sliced)) == (loads([whole]), drafting(whole))
+        assert [flag(sliced, name) for name in shared_flags] == [flag(whole, name) for name in shared_flags]
+
+
+def test_the_changelog_selects_them_and_has_their_figures(checker):
+    logs = "--changelog", RECIPES / "perf-changelog.yaml", "--base-changelog", checker.write("old.yaml", "")
+    report = Report(checker.run(*(RECIPES / name for name in KIMI + GLM), *logs, "--pr", "1"))
+    assert not report.failed, report.text
+    for item in ("changelog-rules", "changelog", "golden-acceptance", "dram-budget", "prose"):
+        assert report.outcomes[item] == "passed", report.text
+    assert report.says("prose", "passed", "GB of DRAM per rank 32")
+    assert sum("is marked as not run" in note for note in report.notes["results"]) == 4
