@@ -8,6 +8,8 @@ enum { MAX_RANK = 1 << 14 };
 
 static bool read_rotation(mla_config *c, const json_t *text, int32_t max_positions, kaon_error *err) {
     return config_expect_flag(text, "rope_interleave", true, err) &&
+           (c->rotary_dim % 2 == 0 ||
+            refuse(err, "qk_rope_head_dim is %d, and must be even", c->rotary_dim)) &&
            rope_read_config(&c->rope, text, c->rotary_dim, max_positions, err) &&
            (c->rope.dim == c->rotary_dim ||
             refuse(err, "partial_rotary_factor must be 1: qk_rope_head_dim gives the rotary dimensions"));
