@@ -3,9 +3,10 @@
     python tools/compare_logprobs.py FOLDER [-- FLAGS OF KAON SERVE]
     python tools/compare_logprobs.py CONFIG.json --layers 8 [-- FLAGS OF KAON SERVE]
 
-A config gets random weights, in BF16 and then in FP8. Prompts of several lengths are scored at once under a
+A config gets random weights, in each of --formats. Prompts of several lengths are scored at once under a
 small step budget, and continued greedily. It fails where the mean error is over twice the one that
-transformers itself shows at that precision.
+transformers itself shows at that precision. Each side chooses its own experts and keys, so both errors
+include flipped choices.
 """
 
 import argparse
@@ -81,6 +82,16 @@ def measure(reference: Oracle, *runs: list[Scored]) -> list[Errors]:
     return [Errors(gap[~decoded].mean().item(), gap[decoded].mean().item(), choice) for gap in gaps]
 
 
+def cache_types(flags: list[str]) -> tuple[str, str]:
+    """Those of the keys and values and of the index, as the server reads them from its flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--kv-cache-dtype", "--kv_cache_dtype", default="auto")
+    parser.add_argument("--index-cache-dtype", "--index_cache_dtype", default="auto")
+    given, _ = parser.parse_known_args(flags)
+    has_fp8_index = given.index_cache_dtype.startswith(("auto", "fp8"))
+    return "fp8" if given.kv_cache_dtype.startswith("fp8") else "bf16", "fp8" if has_fp8_index else "bf16"
+
+
 def compare(args: argparse.Namespace, label: str, folder: Path, config: Config, tensors: Tensors) -> bool:
     prompts = random_prompts(args.lengths, text_config(config)["vocab_size"])
     longest = max(args.lengths) + args.new_tokens
@@ -97,7 +108,7 @@ def compare(args: argparse.Namespace, label: str, folder: Path, config: Config, 
     torch.cuda.empty_cache()
     with serving([args.kaon, "serve", str(folder), *map(str, flags), *args.flags]) as url:
         results = complete_together(url, prompts, args.new_tokens)
-    same_precision = rescore(Oracle(config, tensors, torch.bfloat16), results)
+    same_precision = rescore(Oracle(config, tensors, torch.bfloat16, *cache_types(args.flags)), results)
     ours, theirs = measure(Oracle(config, tensors), results, same_precision)
     rows = [("prompt", ours.prompt, theirs.prompt), ("decode", ours.decode, theirs.decode)]
     # A wrong choice costs no more than the errors of two tokens, and most choices are right.

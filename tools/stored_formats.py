@@ -1,6 +1,7 @@
 """Block FP8 and MXFP4 as published checkpoints store them, and the way back."""
 
 import re
+from collections.abc import Collection
 
 import torch
 from model_configs import Config, Tensors, is_glm, is_kimi
@@ -19,13 +20,13 @@ MX_BIAS = 127
 MX_SCALE_SUFFIX = "_scale"
 FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
-FP8_CONFIG = {
+FP8_CONFIG: Config = {
     "quant_method": "fp8",
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
     "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
 }
-COMPRESSED_TENSORS_CONFIG = {
+COMPRESSED_TENSORS_CONFIG: Config = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
     "quantization_status": "compressed",
@@ -46,7 +47,7 @@ COMPRESSED_TENSORS_CONFIG = {
     },
 }
 QUARK_FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": MX_BLOCK, "scale_format": "e8m0"}
-QUARK_CONFIG = {
+QUARK_CONFIG: Config = {
     "quant_method": "quark",
     "global_quant_config": {
         "weight": QUARK_FP4 | {"is_dynamic": False},
@@ -114,14 +115,14 @@ def pack_experts(tensors: Tensors, config: Config) -> Tensors:
     return stored
 
 
-def quantisation_config(tensors: Tensors) -> Config | None:
+def quantisation_config(names: Collection[str]) -> Config | None:
     for suffix, settings in [
         ("weight_packed", COMPRESSED_TENSORS_CONFIG),
         ("weight" + MX_SCALE_SUFFIX, QUARK_CONFIG),
         (SCALE_SUFFIX, FP8_CONFIG),
     ]:
-        if any(name.endswith(suffix) for name in tensors):
-            return dict(settings)
+        if any(name.endswith(suffix) for name in names):
+            return settings
     return None
 
 
