@@ -4,7 +4,7 @@ import json
 import math
 import re
 import subprocess
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 import torch
@@ -13,12 +13,12 @@ from make_checkpoint import random_tensors, write_checkpoint
 from oracle import Oracle
 from published_tensors import tensor_shapes
 from serving import PATIENCE_SECONDS, serve
+from sparse_files import stored_bytes, write_sparse
 from stored_formats import FP8_BLOCK, QUANTISED, SCALE_SUFFIX
 from tiny_models import CONFIGS, VOCAB
 
 CPU = ("--device", "cpu", "--threads", 1)
 MTP3 = ("--method", "mtp", "--num-speculative-tokens", 3)
-VALUE_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
 
 
 def fp8_headers(config):
@@ -28,29 +28,6 @@ def fp8_headers(config):
         if QUANTISED.search(name):
             headers[name + SCALE_SUFFIX] = {"dtype": "BF16", "shape": [n // FP8_BLOCK for n in shape]}
     return headers
-
-
-def stored_bytes(header):
-    return math.prod(header["shape"]) * VALUE_BYTES[header["dtype"]]
-
-
-def write_sparse(folder, headers, file_of):
-    """Files as the safetensors library lays them out, whose data take no room."""
-    files = defaultdict(dict)
-    for name in sorted(headers, key=lambda name: (-VALUE_BYTES[headers[name]["dtype"]], name)):
-        files[folder / file_of(name)][name] = headers[name]
-    for path, members in files.items():
-        end = 0
-        for header in members.values():
-            header["data_offsets"] = [end, end := end + stored_bytes(header)]
-        text = json.dumps(members, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        with path.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(file.tell() + end)
-    index = {"weight_map": {name: file_of(name) for name in headers}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return list(files)
 
 
 def file_in_27b(name):
@@ -101,6 +78,7 @@ def test_the_published_27b_is_bound_whole(bind, shared, tmp_path):
     assert json.loads(result.stdout) == {
         "fp8_values": totals["F8_E4M3"],
         "wide_values": values(lambda name, _: re.search(r"(in_proj_[ab]|mtp\.fc|lm_head)\.weight", name)),
+        "expert_bytes": 0,
     }
     # Only the vision tower may go unused.
     for name in (
