@@ -43,20 +43,6 @@ const char *markup_pattern(reply_builder *b, const char *markup) {
     return builder_keep(b, pattern_quote(spell(b, markup, true)));
 }
 
-static void add_controls(reply_builder *b, buffer *pattern, const char *const *controls) {
-    for (int i = 0; i < MAX_FORM_CONTROLS && controls[i]; i++)
-        buffer_printf(pattern, "|%s", builder_keep(b, pattern_quote(controls[i])));
-}
-
-const char *false_controls_pattern(reply_builder *b) {
-    reply_syntax syntax = b->demands->format.syntax;
-    if (controls_are_tokens(syntax, b->vocabulary->tokenizer))
-        return "[]";
-    buffer pattern = {0};
-    buffer_puts(&pattern, "[]");
-    if (syntax.reasoning)
-        add_controls(b, &pattern, syntax.reasoning->controls);
-    if (syntax.calls)
-        add_controls(b, &pattern, syntax.calls->controls);
-    return builder_keep(b, pattern.data);
+const char *false_controls_pattern(const reply_builder *b) {
+    return controls_are_tokens(b->demands->format.syntax, b->vocabulary->tokenizer) ? "[]" : "<\\|";
 }
