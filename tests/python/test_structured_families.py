@@ -38,7 +38,7 @@ def start(build_dir, shared, tmp_path_factory):
             end = made.token_to_id(family.special[0])
             ask = stack.enter_context(contextmanager(driver)(build_dir, folder, made.get_vocab_size(), end))
             forms = {"syntax": family.calls, "reasoning": family.reasoning or "none", "closer": family.closer}
-            return (lambda **demands: ask(**forms, **demands)), made
+            return (lambda **demands: ask(**forms | demands)), made
 
         yield start_one
 
@@ -101,6 +101,12 @@ def test_random_answers_are_valid(start, name, markers):
     thinking = {"thinking": "may", "budget": 2} if FAMILIES[name].reasoning else {}
     for reply in walks(ask, 20, schema=ANSWER, **thinking):
         checks.require_valid(ANSWER, joined(reply, "text"))
+
+
+@pytest.mark.parametrize("syntax", ["glm47", "qwen3_coder"])
+def test_a_call_can_be_required_among_an_agents_many_tools(start, syntax):
+    tools = tools_of(**{f"f{i}": record(a=STRING, b={"anyOf": [STRING, NULL]}, c={}) for i in range(150)})
+    assert start("glm")[0](tools=tools, calls="required", syntax=syntax, text="<tool_call>")["taken"] == 1
 
 
 @pytest.mark.full

@@ -101,7 +101,8 @@ static bool compile_arguments(reply_builder *b, int32_t *out, const json_t *func
                               .shape = markup.key_open ? SHAPE_XML_ARGUMENTS : SHAPE_JSON_ARGUMENTS,
                               .banned = s->banned ? s->banned : "[]",
                               .function = function,
-                              .markup = markup};
+                              .markup = markup,
+                              .known_texts = &b->argument_texts};
     bool ok = builder_compile(b, out, request);
     json_decref(otherwise);
     return ok;
@@ -205,5 +206,5 @@ const char *call_in_reasoning_pattern(reply_builder *b) {
     if (!b->calls)
         return "[]";
     return builder_keep(
-        b, xsprintf("%s" BLANKS_PATTERN "%s", markup_pattern(b, form->open), spelling_of(b)->body_start));
+        b, xsprintf("%s" BLANKS_PATTERN "%s", markup_pattern(b, b->calls->open), spelling_of(b)->body_start));
 }

@@ -19,7 +19,8 @@ typedef struct {
     const answer_frame *frame; /* or NULL */
     buffer unspellable;        /* a pattern for the bytes that have no token */
     GROWING(callable) callables;
-    GROWING(char *) texts; /* that last until the rules are built */
+    GROWING(char *) texts;                /* that last until the rules are built */
+    hash_map value_texts, argument_texts; /* see schema_request */
     int32_t value;
     effort *effort;
 } reply_builder;

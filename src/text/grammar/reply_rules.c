@@ -29,7 +29,8 @@ bool builder_compile(reply_builder *b, int32_t *out, schema_request request) {
 
 static bool add_value(reply_builder *b) {
     /* The reply parser would find a call in a string. */
-    schema_request request = {.schema = b->demands->schema, .banned = call_in_answer_pattern(b)};
+    schema_request request = {
+        .schema = b->demands->schema, .banned = call_in_answer_pattern(b), .known_texts = &b->value_texts};
     return builder_compile(b, &b->value, request) || builder_blame(b, "schema");
 }
 
@@ -174,6 +175,8 @@ bool reply_rules_build(reply_rules *out, const reply_vocabulary *v, const reply_
     for (int32_t i = 0; i < b.texts.n; i++)
         free(b.texts.at[i]);
     free(b.texts.at);
+    hash_map_free(&b.value_texts);
+    hash_map_free(&b.argument_texts);
     free(b.callables.at);
     buffer_free(&b.unspellable);
     return ok;

@@ -325,7 +325,6 @@ bool schema_compile(rule_set *rules, int32_t *out, const schema_request *request
     free(c.jobs.at);
     hash_map_free(&c.place_index);
     hash_map_free(&c.known_values);
-    hash_map_free(&c.known_texts);
     json_decref(c.made);
     return ok && effort_spend(e, 0);
 }

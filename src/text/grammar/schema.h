@@ -2,6 +2,7 @@
  * that they do not take. */
 #pragma once
 #include "base/json.h"
+#include "text/grammar/hashing.h"
 #include "text/grammar/rules.h"
 
 typedef enum {
@@ -23,6 +24,7 @@ typedef struct {
     const char *banned;     /* a pattern of bytes that no string may hold */
     const json_t *function; /* the tool's declaration, by which raw arguments get their types back */
     argument_markup markup; /* for SHAPE_XML_ARGUMENTS */
+    hash_map *known_texts;  /* automata of the rule set; requests with equal bans and markup may share it */
 } schema_request;
 
 /* Whether anything satisfies the rule shows only after rule_set_finish. */

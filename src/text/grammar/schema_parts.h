@@ -36,7 +36,6 @@ typedef struct {
     hash_map place_index; /* by a schema's address */
     GROWING(char *) places;
     hash_map known_values; /* rules */
-    hash_map known_texts;  /* automata of the rule set */
     GROWING(schema_job) jobs;
     json_t *made; /* schemas that stand for constants */
 } schema_compiler;

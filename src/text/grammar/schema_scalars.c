@@ -28,14 +28,14 @@ static automaton *compile(schema_compiler *c, const char *pattern, spelling spel
 }
 
 static const automaton *recall(const schema_compiler *c, uint64_t key) {
-    int32_t index = hash_map_get(&c->known_texts, key);
+    int32_t index = hash_map_get(c->request->known_texts, key);
     return index < 0 ? NULL : c->rules->automata.at[index];
 }
 
 static const automaton *ban_and_keep(schema_compiler *c, uint64_t key, automaton *a) {
     a = a ? automaton_subtract(a, compile(c, c->request->banned, SPELL_BYTE), c->effort) : NULL;
     if (a)
-        hash_map_set(&c->known_texts, key, c->rules->automata.n);
+        hash_map_set(c->request->known_texts, key, c->rules->automata.n);
     return rule_set_keep(c->rules, a);
 }
 
@@ -64,7 +64,7 @@ const automaton *free_key_text(schema_compiler *c, bool is_xml) {
     free(unclosed);
     free(before);
     free(after);
-    hash_map_set(&c->known_texts, 0, c->rules->automata.n);
+    hash_map_set(c->request->known_texts, 0, c->rules->automata.n);
     return rule_set_keep(c->rules, a);
 }
 

@@ -190,8 +190,7 @@ static void a_cut_leaks_no_markup(void **state) {
             if (parts.len && strncmp(parts.data, whole.data, parts.len - 1) != 0)
                 fail_msg("%s\ngives\n%s", text.data, parts.data);
         }
-        assert_null(strchr(whole.data, '<'));
-        assert_int_equal(whole.data[whole.len - 1], '.');
+        assert_true(whole.len && !strchr(whole.data, '<') && whole.data[whole.len - 1] == '.');
         buffer_free(&whole);
         buffer_free(&parts);
     }
