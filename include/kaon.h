@@ -67,6 +67,7 @@ typedef struct {
 
     const char *index_cache_dtype;   /* auto, bf16 or fp8 */
     const char *online_quant_config; /* JSON */
+    const char *dspark_config;       /* JSON */
 } kaon_options;
 
 enum {

@@ -42,7 +42,7 @@ static const option rows[] = {
     {"--max-tokens", "N", OPTION_INT, FIELD(max_tokens), .min = 2, .max = INT32_MAX, .preset = "4096",
      .help = "The longest answer, where the context has room for it."},
     {"--output", "FILE", OPTION_TEXT, FIELD(output),
-     .help = "The golden file. Default: KEY__mtp__DRAFT__default-default.yaml."},
+     .help = "The golden file. Default: KEY__METHOD__DRAFT__default-default.yaml."},
     {"--model-key", "KEY", OPTION_TEXT, FIELD(model_key),
      .help = "The model's key in that file. Default: the last part of its name, in lower case."},
     {"--source-run", "TEXT", OPTION_TEXT, FIELD(source_run),
@@ -68,6 +68,7 @@ typedef struct {
     json_t *prompts, *lengths, *collection;
     char *model_key, *draft_key;
     buffer table;
+    const char *method;
 } study;
 
 /* The last part of a folder or an id, in characters that suit a file's name. */
@@ -123,6 +124,8 @@ static bool read_real_speculation(speculation *given, const kaon_options *o, kao
     bool forced = o->spec_decode_acceptance_length != 0 || o->spec_decode_acceptance_rate >= 0;
     if (!forced && !speculation_read(given, o, err))
         return false;
+    if (given->is_scheduled)
+        return refuse(err, "this measures acceptance at fixed lengths, so it cannot use confidence_schedule");
     return !(forced || given->forced_length != 0) ||
            refuse(err, "this measures real acceptance, so acceptance cannot be forced");
 }
@@ -131,11 +134,12 @@ static bool prepare(study *s, kaon_error *err) {
     const acceptance_settings *own = s->settings;
     if (own->raw && own->thinking && strcmp(own->thinking, "off") != 0)
         return refuse(err, "--thinking %s needs the template that --skip-chat-template skips", own->thinking);
-    s->options.method = s->options.method ? s->options.method : "mtp";
+    s->options.method = s->options.method || s->options.speculative_config ? s->options.method : "mtp";
     speculation given = {0};
     bool ok = read_real_speculation(&given, &s->options, err) && choose_draft_lengths(s, &given, err) &&
               (s->prompts = prompt_file_read(own->prompts, err));
     if (ok) {
+        s->method = given.method == METHOD_DSPARK ? "dspark" : "mtp";
         s->options.max_queued_requests = (int32_t)json_array_size(s->prompts);
         s->model_key = own->model_key ? xstrdup(own->model_key) : short_name(s->options.model);
         s->draft_key = short_name(given.model ? given.model : "native");
@@ -286,7 +290,7 @@ static char *output_path(const study *s) {
     if (s->settings->output)
         return xstrdup(s->settings->output);
     char *key = short_name(s->model_key),
-         *path = xsprintf("%s__mtp__%s__default-default.yaml", key, s->draft_key);
+         *path = xsprintf("%s__%s__%s__default-default.yaml", key, s->method, s->draft_key);
     free(key);
     return path;
 }

@@ -84,6 +84,9 @@ static const option rows[] = {
     {"--speculative-config", "JSON", OPTION_TEXT, FIELD(speculative_config),
      .help =
          "The same settings in vLLM's form, such as {\"method\": \"mtp\", \"num_speculative_tokens\": 3}."},
+    {"--dspark-config", "JSON", OPTION_TEXT, FIELD(dspark_config),
+     .help = "With {\"confidence_schedule\": true}, a step verifies only the drafts that are likely to be "
+             "worth their rows."},
     {"--spec-decode-acceptance-length", "LENGTH", OPTION_DOUBLE, FIELD(spec_decode_acceptance_length),
      .min = 1, .max = 8,
      .help = "For benchmarks: force this many tokens a step, from 1 to K + 1. The text is meaningless."},

@@ -106,6 +106,7 @@ static bool read_limits(deployment *p, const kaon_options *o, kaon_error *err) {
     step_limits *l = &p->limits;
     l->vocab_size = p->model->vocab_size;
     l->n_drafts = p->speculation.n_drafts;
+    l->schedules_drafts = p->speculation.is_scheduled;
     l->forced_length = p->speculation.forced_length;
     l->max_model_len = o->max_model_len ? o->max_model_len : p->model->max_positions;
     l->max_seqs = o->max_num_seqs ? o->max_num_seqs : defaults[p->kind].max_seqs;
@@ -171,9 +172,13 @@ static bool create_drafter(deployment *p, kaon_error *err) {
     if (s->method == METHOD_MTP)
         return (p->drafter = p->model->ops->create_mtp(p->model, err)) &&
                (!s->model || read_draft_config(p, err));
-    return read_draft_config(p, err) &&
-           ((p->drafter = p->model->ops->create_dspark(p->model, p->draft_config, err)) ||
-            refuse_within(err, "--draft-model"));
+    if (!read_draft_config(p, err))
+        return false;
+    p->drafter = p->model->ops->create_dspark(p->model, p->draft_config, err);
+    if (!p->drafter)
+        return refuse_within(err, "--draft-model");
+    return !s->is_scheduled || p->drafter->has_confidence ||
+           refuse_field(err, "dspark_config", "confidence_schedule needs a draft with a confidence head");
 }
 
 /* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */

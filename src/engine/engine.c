@@ -41,11 +41,12 @@ struct kaon_engine {
 };
 
 /* The books are settled first: whoever hears of a request's end finds it counted and its place free. */
-static void deliver(kaon_engine *e, open_request *r, engine_event *whole, int32_t n_accepted, double now) {
+static void deliver(kaon_engine *e, open_request *r, engine_event *whole, const sched_update *step,
+                    double now) {
     kaon_event *event = &whole->base;
     event->n_cached = min_int(r->seq.n_cached, r->seq.n_prompt);
     bool last = event->finish != KAON_RUNNING;
-    stats_count_event(&e->stats, r, event, n_accepted, now);
+    stats_count_event(&e->stats, r, event, step, now);
     if (last) {
         sched_remove(e->sched, &r->seq);
         stats_set_load(&e->stats, sched_get_load(e->sched));
@@ -66,7 +67,7 @@ static void take_posted(kaon_engine *e) {
     engine_event event = cancelled
                              ? request_abort(r, &e->event_text, e->device_lost ? &e->device_error : NULL)
                              : request_advance(r, &e->event_text, &(sched_update){.complete = true});
-    deliver(e, r, &event, -1, clock_seconds());
+    deliver(e, r, &event, NULL, clock_seconds());
 }
 
 static bool launch_step(kaon_engine *e) {
@@ -102,7 +103,7 @@ static void collect_step(kaon_engine *e) {
     for (int32_t i = 0; i < n_updates; i++) {
         open_request *r = updates[i].seq->owner;
         engine_event event = request_advance(r, &e->event_text, &updates[i]);
-        deliver(e, r, &event, updates[i].n_accepted, now);
+        deliver(e, r, &event, &updates[i], now);
     }
 }
 

@@ -78,6 +78,7 @@ typedef struct {
     uint64_t prompt_tokens, generation_tokens, preemptions;
     uint64_t finished[KAON_FINISH_ERROR + 1];
     uint64_t decodes_by_accepted[MAX_DRAFTS + 1]; /* a sequence's verify steps, by how many drafts stood */
+    uint64_t verified_drafts;
     histogram time_to_first_token, inter_token_latency, time_per_output_token, e2e_latency;
     histogram queue_time, prefill_time, decode_time;
     histogram request_prompt_tokens, request_generation_tokens;

@@ -90,6 +90,20 @@ double floor_decode_seconds(const deployment *p, const ceilings *c, int32_t n_se
            (p->drafter ? draft_seconds(p, c, n_seqs, context) : 0);
 }
 
+step_costs floor_step_costs(const deployment *p, const char *device_name) {
+    /* Our CPU products do about seven operations in the time that a byte takes (docs/cpu-performance.md). */
+    static const ceilings cpu = {.read_bytes_per_second = 1e10, .fp8_flops = 7e10, .bf16_flops = 7e10};
+    const ceilings *card = gpu_ceilings(device_name), *c = p->kind == DEVICE_CPU ? &cpu : card ? card : gpus;
+    step_costs costs;
+    for (int i = 0; i < COST_POINTS; i++) {
+        int32_t count = 1 << i;
+        costs.of_rows[i] = (float)(body_seconds(&p->weights, c, count) + head_seconds(&p->weights, c, count));
+        costs.of_seqs[i] =
+            (float)(draft_seconds(p, c, count, 0) + count * cache_seconds(&p->target_layout.costs, c, 1, 0));
+    }
+    return costs;
+}
+
 double floor_prefill_seconds(const deployment *p, const ceilings *c, int32_t n_tokens) {
     const cache_costs *costs = &p->target_layout.costs;
     double pairs = (double)n_tokens * n_tokens / 2, n_first = fmin(n_tokens, costs->top_k);

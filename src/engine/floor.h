@@ -19,6 +19,9 @@ ceilings cpu_ceilings(int32_t threads);
 double floor_decode_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context);
 double floor_prefill_seconds(const deployment *p, const ceilings *c, int32_t n_tokens);
 
+/* The floor of a step with drafts on the named device, at a context of 0. */
+step_costs floor_step_costs(const deployment *p, const char *device_name);
+
 typedef struct {
     int32_t n_clients;
     double input_len, output_len; /* the means of a request */

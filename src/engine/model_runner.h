@@ -18,7 +18,7 @@ typedef struct {
     step_tables tables;
     host_tier *host_tier; /* or NULL */
     /* A plan travels as [max_seqs] step_seq and then its words; a result as [max_seqs] n_kept, as many
-     * sets of drafts, and its outputs. */
+     * sets of drafts, their confidences if it has any, and its outputs. */
     step_seq *host_plans[STEPS_IN_FLIGHT];
     int32_t *host_results[STEPS_IN_FLIGHT];
     uint64_t n_launched, n_collected;

@@ -1,6 +1,8 @@
 /* Divides a device's memory, once: a step allocates nothing, and its buffers never move. */
 #include "engine/model_runner.h"
 
+#include "engine/floor.h"
+
 /* For the driver's context, and for graphs and library kernels that are loaded after the pool is made. */
 static const int64_t GPU_CONTEXT_BYTES = 600 << 20, GPU_SPARE_BYTES = 768 << 20;
 
@@ -57,8 +59,9 @@ static void allocate_tables(allocator *a, model_runner *r) {
 static void allocate_transfers(allocator *a, model_runner *r) {
     const step_limits *l = &r->deployment.limits;
     size_t plan_bytes = (size_t)l->max_seqs * sizeof(step_seq) + (size_t)l->max_words * sizeof(int32_t);
-    size_t result_bytes = (size_t)l->max_seqs * (1 + (size_t)l->n_drafts) * sizeof(int32_t) +
-                          (size_t)l->max_outputs * sizeof(kaon_token);
+    size_t result_bytes =
+        (size_t)l->max_seqs * (1 + (size_t)l->n_drafts * (1 + l->schedules_drafts)) * sizeof(int32_t) +
+        (size_t)l->max_outputs * sizeof(kaon_token);
     r->tables.step.seqs = take(a, 1, plan_bytes);
     r->tables.n_kept = take(a, 1, result_bytes);
     for (int turn = 0; turn < STEPS_IN_FLIGHT; turn++) {
@@ -81,9 +84,13 @@ bool model_runner_allocate(model_runner *r, int64_t free_at_start, kaon_error *e
     if (a.refused_bytes)
         return refuse_as(err, KAON_FAILED, "", "too little memory: %s refused %.2f GiB with %.2f GiB free",
                          d->name, to_gib(a.refused_bytes), to_gib(d->ops->free_bytes(d)));
+    if (p->limits.schedules_drafts)
+        p->limits.costs = floor_step_costs(p, d->name);
     r->base.limits = p->limits;
     t->next_drafts = t->n_kept + p->limits.max_seqs;
-    t->outputs = (kaon_token *)(t->next_drafts + (int64_t)p->limits.max_seqs * p->limits.n_drafts);
+    int64_t n_drafts = (int64_t)p->limits.max_seqs * p->limits.n_drafts;
+    t->confidences = p->limits.schedules_drafts ? (float *)(t->next_drafts + n_drafts) : NULL;
+    t->outputs = (kaon_token *)(t->next_drafts + n_drafts * (1 + p->limits.schedules_drafts));
     t->step.decode_rows = p->layout.decode_rows;
     t->drafts.decode_rows = 1;
     t->step.words = t->drafts.words = (const int32_t *)(t->step.seqs + p->limits.max_seqs);

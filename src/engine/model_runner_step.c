@@ -47,7 +47,9 @@ static void pad_decodes(step_plan *plan, int32_t n_seqs, int32_t decode_rows) {
 }
 
 static const decode_graph *find_graph(const model_runner *r, const step_plan *plan) {
-    for (int i = 0; plan->n_decodes == plan->n_seqs && i < r->n_graphs; i++)
+    bool is_uniform =
+        plan->n_decodes == plan->n_seqs && plan->n_rows == plan->n_seqs * r->tables.step.decode_rows;
+    for (int i = 0; is_uniform && i < r->n_graphs; i++)
         if (r->graphs[i].n_seqs >= plan->n_seqs)
             return &r->graphs[i];
     return NULL;
@@ -110,10 +112,15 @@ bool model_runner_collect(runner *base, step_result *result, kaon_error *err) {
     model_runner *r = (model_runner *)base;
     assert(r->n_collected < r->n_launched);
     int turn = (int)(r->n_collected++ % STEPS_IN_FLIGHT);
-    result->n_kept = r->host_results[turn];
-    result->drafts = result->n_kept + base->limits.max_seqs;
-    result->outputs =
-        (const kaon_token *)(result->drafts + (int64_t)base->limits.max_seqs * base->limits.n_drafts);
+    const step_tables *t = &r->tables;
+    const int32_t *words = r->host_results[turn];
+    *result = (step_result){
+        .n_kept = words,
+        .drafts = words + (t->next_drafts - t->n_kept),
+        .confidences =
+            t->confidences ? (const float *)(words + ((int32_t *)t->confidences - t->n_kept)) : NULL,
+        .outputs = (const kaon_token *)(words + ((int32_t *)t->outputs - t->n_kept)),
+    };
     return r->device->ops->wait_fence(r->device, turn, err);
 }
 

@@ -29,21 +29,27 @@ static const char *canonical_method(const char *method) {
     return method && is_one_of(method, aliases, COUNT_OF(aliases)) ? "mtp" : method;
 }
 
+static bool check_keys(const json_t *config, const char *const *keys, int n_keys, kaon_error *err) {
+    const char *key;
+    json_t *value;
+    if (!json_is_object(config))
+        return refuse(err, "its value must be a JSON object, not %s", json_kind(config));
+    json_object_foreach((json_t *)config, key, value) {
+        if (!json_is_null(value) && !is_one_of(key, keys, n_keys))
+            return refuse(err, "'%s' is not supported", key);
+    }
+    return true;
+}
+
 static bool read_json(speculation *s, settings *from, const char *text, kaon_error *err) {
     static const char *const keys[] = {
         "method",         "num_speculative_tokens",      "model",
         "revision",       "synthetic_acceptance_length", "rejection_sample_method",
         "kv_cache_dtype", "draft_sample_method"};
-    const char *key, *drafting = "greedy";
-    json_t *value, *config = s->config = json_parse(text, strlen(text), "its value", err);
-    if (!config)
+    const char *drafting = "greedy";
+    json_t *config = s->config = json_parse(text, strlen(text), "its value", err);
+    if (!config || !check_keys(config, keys, COUNT_OF(keys), err))
         return false;
-    if (!json_is_object(config))
-        return refuse(err, "its value must be a JSON object, not %s", json_kind(config));
-    json_object_foreach(config, key, value) {
-        if (!json_is_null(value) && !is_one_of(key, keys, COUNT_OF(keys)))
-            return refuse(err, "'%s' is not supported", key);
-    }
     if (!json_get_string(config, "method", &from->method, err) ||
         !json_get_string(config, "model", &from->model, err) ||
         !json_get_string(config, "revision", &from->revision, err) ||
@@ -112,6 +118,26 @@ static bool check_rejection(const speculation *s, const char *named, kaon_error 
                         named, s->forced_length == 0 ? "without" : "with", implied);
 }
 
+static bool read_schedule_keys(speculation *s, const json_t *config, kaon_error *err) {
+    static const char *const keys[] = {"confidence_schedule", "ragged"};
+    bool ragged = false;
+    /* Each request gets its own length whatever `ragged` says, which changes only the speed. */
+    return check_keys(config, keys, COUNT_OF(keys), err) && json_get_bool(config, "ragged", &ragged, err) &&
+           json_get_bool(config, "confidence_schedule", &s->is_scheduled, err);
+}
+
+static bool read_schedule(speculation *s, const char *text, kaon_error *err) {
+    json_t *config = json_parse(text, strlen(text), "its value", err);
+    bool ok = config && read_schedule_keys(s, config, err);
+    json_decref(config);
+    if (!ok)
+        return refuse_within(err, "--dspark-config");
+    return !s->is_scheduled || s->forced_length == 0 ||
+           refuse_field(err, "dspark_config",
+                        "confidence_schedule cannot go with forced acceptance: a shorter verify would miss "
+                        "the length");
+}
+
 static bool check_ranges(const kaon_options *o, kaon_error *err) {
     double rate = o->spec_decode_acceptance_rate;
     if (o->num_speculative_tokens < 0 || o->num_speculative_tokens > MAX_DRAFTS)
@@ -139,6 +165,8 @@ bool speculation_read(speculation *s, const kaon_options *o, kaon_error *err) {
         return refuse_within(err, "--speculative-config");
     if (!check_ranges(o, err) || !merge(&all, &json, err))
         return false;
+    if (o->dspark_config && !(all.method && strcmp(all.method, "dspark") == 0))
+        return refuse_field(err, "dspark_config", "--dspark-config needs --method dspark");
     if (!all.method)
         return check_without_method(&all, o->spec_decode_acceptance_rate, err);
     if (strcmp(all.method, "mtp") != 0 && strcmp(all.method, "dspark") != 0)
@@ -154,7 +182,8 @@ bool speculation_read(speculation *s, const kaon_options *o, kaon_error *err) {
     s->model = all.model;
     s->revision = all.revision;
     return read_forcing(s, all.length, o->spec_decode_acceptance_rate, err) &&
-           check_rejection(s, json.rejection, err);
+           check_rejection(s, json.rejection, err) &&
+           (!o->dspark_config || read_schedule(s, o->dspark_config, err));
 }
 
 void speculation_free(speculation *s) {
@@ -167,6 +196,8 @@ void speculation_log(const speculation *s) {
         log_info("speculation: %s with %d draft%s a step, head from %s",
                  s->method == METHOD_MTP ? "MTP" : "DSpark", s->n_drafts, s->n_drafts > 1 ? "s" : "",
                  s->model ? s->model : "the model");
+    if (s->is_scheduled)
+        log_info("speculation: each step verifies as many drafts as their confidence is worth");
     if (s->forced_length == 0)
         return;
     buffer rates = {0};

@@ -8,6 +8,7 @@ typedef struct {
     speculation_method method;
     int32_t n_drafts;                              /* 0 without speculation */
     float forced_length;                           /* 0 for real acceptance */
+    bool is_scheduled;                             /* by confidence */
     const char *model, *revision, *kv_cache_dtype; /* the draft's, or NULL for the target's */
     json_t *config;                                /* owns strings that came from the JSON */
 } speculation;

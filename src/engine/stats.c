@@ -101,11 +101,13 @@ static void count_finish(engine_stats *s, const open_request *r, kaon_finish fin
         observe(&s->time_per_output_token, (t->last_token - t->first_token) / (r->n_generated - 1));
 }
 
-void stats_count_event(stats_book *book, open_request *r, const kaon_event *event, int32_t n_accepted,
+void stats_count_event(stats_book *book, open_request *r, const kaon_event *event, const sched_update *step,
                        double now) {
     pthread_mutex_lock(&book->lock);
-    if (n_accepted >= 0)
-        book->values.decodes_by_accepted[n_accepted]++;
+    if (step && step->n_accepted >= 0) {
+        book->values.decodes_by_accepted[step->n_accepted]++;
+        book->values.verified_drafts += (uint64_t)step->n_verified;
+    }
     if (event->n_tokens > 0)
         count_tokens(&book->values, r, event->n_tokens, now);
     if (event->finish != KAON_RUNNING)

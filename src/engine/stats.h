@@ -15,6 +15,6 @@ void stats_read(stats_book *book, engine_stats *out);
 
 void stats_set_load(stats_book *book, sched_load load);
 void stats_set_unhealthy(stats_book *book);
-/* Also keeps the request's times. n_accepted is -1 unless the event comes from a decode. */
-void stats_count_event(stats_book *book, open_request *r, const kaon_event *event, int32_t n_accepted,
+/* Also keeps the request's times. `step` is NULL unless the event comes from one. */
+void stats_count_event(stats_book *book, open_request *r, const kaon_event *event, const sched_update *step,
                        double now);

@@ -72,8 +72,8 @@ PORTABLE int delta_first_record(int n_held, int n_rows, int max_records) {
     return n_held + n_rows > max_records ? 0 : n_held;
 }
 
-/* Decodes come first, each with 1 + n_drafts rows and as many outputs. Rows and outputs are packed in order.
- */
+/* Decodes come first, each with 1 + n_drafts rows, or fewer if drafts are scheduled, and as many outputs.
+ * Rows and outputs are packed in order. */
 typedef struct {
     int32_t n_seqs, n_decodes, n_rows, n_outputs, n_words;
     step_seq *seqs;
@@ -89,7 +89,16 @@ typedef struct {
      * and all for a prefill. */
     const int32_t *n_kept;
     const int32_t *drafts; /* [n_seqs][n_drafts] those of the next decode, for each sequence that picked */
+    /* Likewise, if drafts are scheduled: the chance that each stands if those before it do. */
+    const float *confidences;
 } step_result;
+
+enum { COST_POINTS = 16 };
+
+/* A step of decodes takes the sum of two times, each given at 1, 2, 4, ... Only their ratios matter. */
+typedef struct {
+    float of_seqs[COST_POINTS], of_rows[COST_POINTS];
+} step_costs;
 
 /* What a plan may ask for. */
 typedef struct {
@@ -98,9 +107,11 @@ typedef struct {
     int32_t max_seqs; /* seats */
     int32_t max_rows, max_outputs, max_words;
     int32_t n_drafts;
-    float forced_length; /* 0, or the acceptance length that is forced */
-    int32_t n_pages;     /* the whole pool */
-    int32_t slot_pages;  /* a slot starts at a multiple of this many pages; 0 if the model has no state */
+    float forced_length;   /* 0, or the acceptance length that is forced */
+    bool schedules_drafts; /* a decode verifies only those that are likely to be worth their rows */
+    step_costs costs;      /* for that choice */
+    int32_t n_pages;       /* the whole pool */
+    int32_t slot_pages;    /* a slot starts at a multiple of this many pages; 0 if the model has no state */
     int32_t n_slots; /* 0: slots and pages share the pool. Else the first n_slots runs are slots for good */
     int32_t max_records;
 

@@ -77,7 +77,7 @@ static step_seq *put_sequence(scheduler *s, flight_entry entry, int32_t n_rows) 
 }
 
 static void put_decode(scheduler *s, sequence *seq) {
-    int32_t n_rows = 1 + s->limits.n_drafts;
+    int32_t n_rows = 1 + seq->n_verified;
     /* Only an upper bound; the device takes the true one from the seat. */
     int32_t position = seq->n_tokens + seq->max_pending - 1;
     flight_entry entry = {
@@ -189,7 +189,7 @@ static void finish_plan(scheduler *s) {
 bool sched_can_plan(const scheduler *s) {
     const sequence *seq;
     TAILQ_FOREACH (seq, &s->running, link)
-        if (seq->max_pending > 0 && needs_masks(seq, 1 + s->limits.n_drafts))
+        if (seq->max_pending > 0 && (s->limits.schedules_drafts || needs_masks(seq, 1 + s->limits.n_drafts)))
             return false;
     return s->n_in_flight < MAX_STEPS_IN_FLIGHT;
 }
@@ -198,6 +198,7 @@ const step_plan *sched_plan(scheduler *s) {
     assert(s->n_in_flight < MAX_STEPS_IN_FLIGHT);
     admission_update(s);
     s->plan = (step_plan){.seqs = s->plan.seqs, .words = s->plan.words, .checkpoints = s->plan.checkpoints};
+    verify_lengths_choose(s);
     int32_t n_prefills = 0;
     sequence *seq;
     TAILQ_FOREACH (seq, &s->running, link) {

@@ -33,6 +33,7 @@ scheduler *sched_new(const step_limits *limits, int32_t max_chunk_rows) {
     s->plan.checkpoints = xcalloc((size_t)s->max_checkpoints, sizeof *s->plan.checkpoints);
     s->likelihoods = xcalloc((size_t)s->max_checkpoints, sizeof *s->likelihoods);
     s->prefills = (sequence **)xcalloc(n_seats, sizeof(sequence *));
+    s->offers = xcalloc(n_seats * MAX_DRAFTS, sizeof *s->offers);
     s->updates = xcalloc(n_seats, sizeof *s->updates);
     return s;
 }
@@ -48,6 +49,7 @@ void sched_free(scheduler *s) {
     free(s->plan.checkpoints);
     free(s->likelihoods);
     free((void *)s->prefills);
+    free(s->offers);
     free(s->updates);
     free(s);
 }
@@ -95,6 +97,7 @@ static sched_update commit_entry(const flight_entry *entry, const kaon_token *ou
     sched_update update = {.seq = seq,
                            .scored = outputs,
                            .tokens = outputs + entry->n_scores,
+                           .n_verified = entry->decode ? entry->max_picks - 1 : 0,
                            .n_accepted = entry->decode ? n_kept - 1 : -1};
     while (update.n_scored < entry->n_scores && outputs[update.n_scored].token != NO_TOKEN)
         update.n_scored++;
@@ -105,14 +108,20 @@ static sched_update commit_entry(const flight_entry *entry, const kaon_token *ou
     return update;
 }
 
+static void take_drafts(sequence *seq, const step_result *result, int64_t index, int32_t n_drafts) {
+    if (seq->guide && result->drafts)
+        memcpy(seq->drafts, result->drafts + index * n_drafts, (size_t)n_drafts * sizeof *seq->drafts);
+    if (result->confidences)
+        memcpy(seq->confidences, result->confidences + index * n_drafts, (size_t)n_drafts * sizeof(float));
+}
+
 /* Keeps up with what the step did to the sequence's seat and pages. */
-static void follow_device(scheduler *s, const sched_update *update, const int32_t *drafts, bool decode) {
+static void follow_device(scheduler *s, const sched_update *update, bool decode) {
     sequence *seq = update->seq;
     const step_limits *l = &s->limits;
     seq->n_records =
-        decode ? delta_first_record(seq->n_records, 1 + l->n_drafts, l->max_records) + update->n_tokens : 0;
-    if (seq->guide && drafts)
-        memcpy(seq->drafts, drafts, (size_t)l->n_drafts * sizeof *drafts);
+        decode ? delta_first_record(seq->n_records, 1 + update->n_verified, l->max_records) + update->n_tokens
+               : 0;
     if (!l->prefix_caching)
         return;
     if (update->failed && !update->broke_guide) {
@@ -138,8 +147,8 @@ const sched_update *sched_commit(scheduler *s, const step_result *result, int32_
         if (!entry->seq || entry->n_scores + entry->max_picks == 0)
             continue;
         s->updates[n] = commit_entry(entry, result->outputs + entry->first_output, result->n_kept[i]);
-        const int32_t *drafts = result->drafts ? result->drafts + (int64_t)i * s->limits.n_drafts : NULL;
-        follow_device(s, &s->updates[n++], drafts, entry->decode);
+        take_drafts(entry->seq, result, i, s->limits.n_drafts);
+        follow_device(s, &s->updates[n++], entry->decode);
     }
     *n_updates = n;
     return s->updates;

@@ -13,6 +13,7 @@ typedef struct {
     sequence *seq;
     const kaon_token *scored, *tokens;
     int32_t n_scored, n_tokens; /* cut after a stop token, at max_tokens, and before an output that failed */
+    int32_t n_verified;         /* drafts that ran */
     int32_t n_accepted;         /* drafts that stood, before any cut; -1 for a prefill */
     bool failed;                /* its logits were not finite, or its guide refused a token */
     bool broke_guide;
@@ -36,7 +37,8 @@ void sched_add(scheduler *s, sequence *seq);
  */
 void sched_remove(scheduler *s, sequence *seq);
 
-/* False while a result must be committed first: the queue of steps is full, or a token mask depends on it. */
+/* False while a result must be committed first: the queue of steps is full, or a token mask or the number of
+ * drafts to verify depends on it. */
 bool sched_can_plan(const scheduler *s);
 /* The next step, which is then in flight; NULL if there is nothing to run. Valid until the next call. The
  * cache's copies must be launched before it, whether or not there is one. */

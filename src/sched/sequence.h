@@ -55,11 +55,13 @@ typedef struct sequence {
     int32_t n_prefilled; /* since it was last admitted, with its hit */
     int32_t n_scored;    /* survives preemption, so that no score is reported twice */
     bool decoding;
+    int32_t n_verified;               /* of its drafts, by the decode being planned */
     int32_t min_pending, max_pending; /* bounds on the tokens that steps in flight will add */
 
     /* As of the last result. */
     bool has_ended, has_output;
     int32_t n_records, drafts[MAX_DRAFTS];
+    float confidences[MAX_DRAFTS];
 
     int32_t n_filed;         /* its first pages belong to the prefix cache */
     cache_entry *last_filed; /* held */

@@ -23,6 +23,13 @@ typedef struct {
     int32_t n_entries;
 } flight;
 
+/* A draft, and the chance that it and those before it stand. */
+typedef struct {
+    sequence *seq;
+    int32_t index;
+    float chance;
+} draft_offer;
+
 TAILQ_HEAD(sequence_queue, sequence);
 
 struct scheduler {
@@ -43,6 +50,7 @@ struct scheduler {
     int32_t max_checkpoints;
     float *likelihoods;    /* of the plan's checkpoints */
     sequence **prefills;   /* [n_seats] scratch of the planner */
+    draft_offer *offers;   /* [n_seats][MAX_DRAFTS] likewise */
     sched_update *updates; /* [n_seats] */
 };
 
@@ -86,6 +94,11 @@ void admission_update(scheduler *s);
 /* Takes a sequence out of its queue, and frees what it holds. */
 void admission_detach(scheduler *s, sequence *seq);
 page_mover admission_follow_moves;
+
+/* verify_lengths.c */
+
+/* Sets n_verified of each running sequence. */
+void verify_lengths_choose(scheduler *s);
 
 /* reuse.c */
 

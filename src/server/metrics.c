@@ -79,7 +79,7 @@ static void put_counters(exposition *e, const engine_stats *s, const step_limits
 
     speculation_totals totals = total_speculation(s, limits->n_drafts);
     put_counter(e, "spec_decode_num_drafts_total", "Times a request's drafts were verified.", totals.steps);
-    put_counter(e, "spec_decode_num_draft_tokens_total", "Tokens drafted.", totals.drafted);
+    put_counter(e, "spec_decode_num_draft_tokens_total", "Drafted tokens verified.", totals.drafted);
     put_counter(e, "spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", totals.accepted);
 }
 

@@ -64,7 +64,7 @@ static void run_alone(scheduler *s, cache_traffic *traffic, sequence *seq) {
         traffic_launch(traffic, plan);
         int32_t n_updates;
         if (plan)
-            sched_commit(s, &(step_result){outputs, &plan->seqs[0].n_outputs, NULL}, &n_updates);
+            sched_commit(s, &(step_result){outputs, .n_kept = &plan->seqs[0].n_outputs}, &n_updates);
     }
     sched_remove(s, seq);
 }

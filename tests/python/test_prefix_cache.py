@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import pytest
 import trained_checks as checks
 from cache_checks import HOST_TIER, from_host, joined_code, reset, settled_stats
-from caching import CPU, INTERVAL, OFF, Pair, Remembering, mtp, write_slim
+from caching import CPU, INTERVAL, OFF, Pair, Remembering, write_slim
+from drafting import COIN, write_drafting
 from serving import serve
-from tiny_models import VOCAB, write_tiny
+from tiny_models import EXPERT_CONFIGS, VOCAB, write_tiny
 
 PAGE = 64
 
@@ -21,7 +22,7 @@ class Kind:
 
     @property
     def has_state(self):
-        return self.model in ("trained", "qwen3_5", "slim")
+        return self.model in ("trained", "slim") or self.model.startswith(("qwen3_5", "kimi"))
 
 
 def kind_of(*fields, full=False):
@@ -34,6 +35,12 @@ def kind_of(*fields, full=False):
         kind_of("trained", "auto", 3),
         kind_of("slim", "fp8", 0),
         kind_of("stateless", "fp8", 2),
+        kind_of("kimi_k3", "auto", 2),
+        kind_of("glm_moe_dsa", "fp8", 2),
+        kind_of("kimi_k3", "fp8", 0, full=True),
+        kind_of("kimi_linear", "fp8", 3, full=True),
+        kind_of("glm_moe_dsa", "auto", 0, full=True),
+        kind_of("qwen3_5_moe", "auto", 2, full=True),
         kind_of("llama", "auto", 0, full=True),
         kind_of("trained", "auto", 0, full=True),
         kind_of("trained", "fp8", 7, full=True),
@@ -59,8 +66,11 @@ def tokens(kind, text):
 @pytest.fixture(scope="module")
 def start(kind, build_dir, trained_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp(kind.model)
+    drafter = "--method", "mtp"
     if kind.model == "trained":
         folder = trained_folder
+    elif kind.model in EXPERT_CONFIGS:
+        drafter = write_drafting(folder, kind.model, "bf16")
     elif kind.model in ("slim", "stateless"):
         write_slim(folder, **({} if kind.has_state else {"layer_types": ["full_attention"] * 2}))
     else:
@@ -69,7 +79,7 @@ def start(kind, build_dir, trained_folder, tmp_path_factory):
 
     @contextmanager
     def start_with(*flags):
-        drafts = mtp(kind.k) if kind.k else ()
+        drafts = (*drafter, "--num-speculative-tokens", kind.k) if kind.k else ()
         with serve(build_dir, folder, *common, *drafts, INTERVAL, 128, *flags) as server:
             yield Pair(server, remembering)
 
@@ -160,8 +170,10 @@ def resume_after(pair, kind, prompt, tier="device", **fields):
 
 
 def test_a_replys_checkpoint_holds_no_rejected_draft(pair, kind, tokens):
-    resume_after(pair, kind, tokens[:9], max_tokens=200)
-    if kind.model == "trained" and kind.k:
+    resume_after(
+        pair, kind, tokens[:9], max_tokens=200, **(COIN | {"seed": 1} if kind.model in EXPERT_CONFIGS else {})
+    )
+    if kind.model in ("trained", *EXPERT_CONFIGS) and kind.k:
         steps = checks.steps_by_accepted(pair.server)
         assert steps[0] and steps[-1], "drafts must both stand and fall"
 

@@ -17,6 +17,7 @@ typedef struct {
     step_tables tables;
     kaon_token *outputs[N_RESULTS];
     int32_t *n_kept[N_RESULTS], *drafts[N_RESULTS];
+    float *confidences[N_RESULTS];
     int n_launched, n_collected;
 } fake_runner;
 
@@ -53,7 +54,8 @@ static void check_plan(const step_limits *limits, const step_plan *plan) {
         const step_seq *seq = &plan->seqs[i];
         assert(seq->first_row == n_rows && seq->first_output == n_outputs);
         assert(seq->n_rows > 0 && seq->n_outputs <= seq->n_rows && is_decode(seq) == (i < plan->n_decodes));
-        assert(!is_decode(seq) || (seq->n_rows == 1 + limits->n_drafts && seq->n_outputs == seq->n_rows));
+        assert(!is_decode(seq) || (seq->n_rows <= 1 + limits->n_drafts && seq->n_outputs == seq->n_rows));
+        assert(!is_decode(seq) || limits->schedules_drafts || seq->n_rows == 1 + limits->n_drafts);
         n_rows += seq->n_rows;
         n_outputs += seq->n_outputs;
     }
@@ -158,6 +160,7 @@ static void draft(fake_runner *f, int index, fake_context c) {
         int32_t token = max_int(fake_pick(&c, &sampler).token, 0);
         bool spoil = (int)(mix64(c.state + (uint64_t)f->n_launched) % 100) < f->options.spoiled_percent;
         f->tables.next_drafts[index * f->base.limits.n_drafts + i] = to->tokens[i + 1] = spoil ? 'z' : token;
+        f->tables.confidences[index * f->base.limits.n_drafts + i] = unit_float(mix64(~c.state));
         c.seen[token]++;
     }
 }
@@ -205,6 +208,7 @@ static void launch(runner *r, const step_plan *plan) {
     f->tables.outputs = f->outputs[f->n_launched % N_RESULTS];
     f->tables.n_kept = f->n_kept[f->n_launched % N_RESULTS];
     f->tables.next_drafts = f->drafts[f->n_launched % N_RESULTS];
+    f->tables.confidences = f->confidences[f->n_launched % N_RESULTS];
     f->tables.step.host_checkpoints = plan->checkpoints;
     f->tables.step.n_checkpoints = plan->n_checkpoints;
     f->n_launched++;
@@ -242,7 +246,8 @@ static bool collect(runner *r, step_result *result, kaon_error *err) {
         pthread_mutex_unlock(f->options.gate);
     }
     int turn = f->n_collected % N_RESULTS;
-    *result = (step_result){f->outputs[turn], f->n_kept[turn], f->drafts[turn]};
+    *result = (step_result){f->outputs[turn], f->n_kept[turn], f->drafts[turn],
+                            r->limits.schedules_drafts ? f->confidences[turn] : NULL};
     return ++f->n_collected != f->options.lost_at_step ||
            refuse_as(err, KAON_FAILED, "", "the device fell off");
 }
@@ -254,7 +259,7 @@ static void close_runner(runner *r) {
     void *blocks[] = {f->written_in, f->read_in,     f->seated_in,      f->outputs[0],    f->outputs[1],
                       f->n_kept[0],  f->n_kept[1],   f->drafts[0],      f->drafts[1],     t->seats,
                       t->seen,       t->next_tokens, t->step.positions, t->step.row_seqs, t->step.output_rows,
-                      t->step.seqs,  t->step.tokens};
+                      t->step.seqs,  t->step.tokens, f->confidences[0], f->confidences[1]};
     fake_memory_free(f->memory);
     for (int i = 0; i < COUNT_OF(blocks); i++)
         free(blocks[i]);
@@ -270,6 +275,10 @@ runner *fake_runner_new(const fake_options *options) {
     step_limits l = options->limits;
     l.vocab_size = FAKE_VOCAB;
     l.max_records = 2 * MAX_DECODE_ROWS;
+    for (int i = 0; i < COST_POINTS; i++) {
+        l.costs.of_seqs[i] = 4;
+        l.costs.of_rows[i] = (float)(1 << i);
+    }
     int32_t seat_words = ceil_div(l.max_model_len, PAGE_TOKENS) + 2 * KAON_MAX_LOGIT_BIAS +
                          2 * KAON_MAX_STOPS + 8 + MAX_DECODE_ROWS * mask_words(FAKE_VOCAB);
     l.max_words = l.max_words ? l.max_words : l.max_rows + l.max_model_len + l.max_seqs * seat_words;
@@ -290,6 +299,7 @@ runner *fake_runner_new(const fake_options *options) {
         f->outputs[i] = garbage(l.max_outputs, sizeof(kaon_token));
         f->n_kept[i] = garbage(l.max_seqs, sizeof(int32_t));
         f->drafts[i] = garbage((int64_t)l.max_seqs * MAX_DRAFTS, sizeof(int32_t));
+        f->confidences[i] = garbage((int64_t)l.max_seqs * MAX_DRAFTS, sizeof(float));
     }
     f->tables = (step_tables){
         .step = {.seqs = garbage(l.max_seqs, sizeof(step_seq)),

@@ -8,7 +8,7 @@
 #include <pthread.h>
 
 typedef struct {
-    step_limits limits; /* vocab_size and max_records are filled in, and so is max_words if it is 0 */
+    step_limits limits; /* vocab_size, max_records and costs are filled in, and so is max_words if it is 0 */
     bool runs_ahead;
     int spoiled_percent;   /* of the drafts, which are otherwise right */
     int lost_at_step;      /* counted from 1; 0 for never */

@@ -4,8 +4,10 @@
 #include "base/numbers.h"
 #include "sched/sched.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -16,7 +18,8 @@ typedef struct {
     scheduler *sched;
     sequence seqs[MAX_REQUESTS];
     int n_seqs, n_complete;
-    int rows[MAX_REQUESTS]; /* in the last step */
+    int rows[MAX_REQUESTS];                       /* in the last step */
+    float confidences[MAX_REQUESTS * MAX_DRAFTS]; /* of every result */
 } bench;
 
 static step_limits ample_limits(void) {
@@ -59,7 +62,8 @@ static void commit(bench *b, const step_plan *plan) {
     int32_t n_kept[MAX_REQUESTS], n_updates;
     for (int i = 0; i < plan->n_seqs; i++)
         n_kept[i] = plan->seqs[i].n_outputs;
-    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, n_kept, NULL}, &n_updates);
+    const sched_update *updates = sched_commit(
+        b->sched, &(step_result){outputs, .n_kept = n_kept, .confidences = b->confidences}, &n_updates);
     for (int i = 0; i < n_updates; i++)
         if (updates[i].complete) {
             sched_remove(b->sched, updates[i].seq);
@@ -203,6 +207,51 @@ static void more_clients_than_fit_do_not_thrash(void **state) {
     bench_free(b);
 }
 
+/* A step takes `fixed` seconds, and 1 more for each row. */
+static bench *scheduling_bench(float fixed) {
+    step_limits limits = ample_limits();
+    limits.n_drafts = 3;
+    limits.schedules_drafts = true;
+    for (int i = 0; i < COST_POINTS; i++) {
+        limits.costs.of_seqs[i] = fixed;
+        limits.costs.of_rows[i] = (float)(1 << i);
+    }
+    return bench_new(limits, 0);
+}
+
+static void likely_drafts_are_verified_while_they_raise_the_rate(void **state) {
+    (void)state;
+    /* The chances are 0.9, 0.81, 0.405; then 0.5, 0.25, 0.025; then none. */
+    const float confidences[] = {0.9f, 0.9f, 0.5f, 0.5f, 0.5f, 0.1f, NAN, 1, 1};
+    static const struct {
+        float fixed;
+        int first_rows, second_rows;
+    } cases[] = {{0, 1, 1}, {1, 3, 1}, {5, 3, 2}, {10, 4, 2}, {30, 4, 3}, {1000, 4, 4}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        bench *b = scheduling_bench(cases[i].fixed);
+        memcpy(b->confidences, confidences, sizeof confidences);
+        for (int n = 0; n < 3; n++)
+            add(b, 10, 100);
+        expect_step(b, 10, 10, 10);
+        expect_step(b, cases[i].first_rows, cases[i].second_rows, 1);
+        bench_free(b);
+    }
+}
+
+static void a_schedule_waits_for_confidences_and_stops_at_the_length_limit(void **state) {
+    (void)state;
+    bench *b = scheduling_bench(1000);
+    memcpy(b->confidences, (float[]){1, 1, 1}, 3 * sizeof(float));
+    add(b, 10, 7);
+    const step_plan *prefill = sched_plan(b->sched);
+    assert_false(sched_can_plan(b->sched));
+    commit(b, prefill);
+    expect_step(b, 4);
+    expect_step(b, 2);
+    assert_int_equal(b->n_complete, 1);
+    bench_free(b);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(like_prompts_go_in_order_in_big_chunks),
@@ -214,6 +263,8 @@ int main(void) {
         cmocka_unit_test(a_sure_end_frees_its_seat_a_step_early),
         cmocka_unit_test(the_youngest_is_preempted_and_restarts_from_zero),
         cmocka_unit_test(more_clients_than_fit_do_not_thrash),
+        cmocka_unit_test(likely_drafts_are_verified_while_they_raise_the_rate),
+        cmocka_unit_test(a_schedule_waits_for_confidences_and_stops_at_the_length_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

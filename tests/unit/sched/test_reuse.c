@@ -84,7 +84,7 @@ static void step(bench *b) {
         outputs[i].token = b->last_output;
     }
     b->n_prefilled += plan->n_rows - plan->n_decodes;
-    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, n_kept, NULL}, &n);
+    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, .n_kept = n_kept}, &n);
     for (int32_t i = 0; i < n; i++)
         if (updates[i].complete || updates[i].failed)
             sched_remove(b->sched, updates[i].seq);
