@@ -83,6 +83,10 @@ static inline const float *scale_at(const cpu_part *part, int64_t row, int32_t c
            (part->scaled_by_row ? row : row / FP8_BLOCK * part->n_scale_columns + column / FP8_BLOCK);
 }
 
+static inline const uint8_t *group_scale_at(const cpu_part *part, int64_t row, int32_t column) {
+    return part->group_scales + row * part->n_scale_columns + column / MX_GROUP;
+}
+
 static inline void *scratch_of_thread(const cpu_device *cpu, int thread) {
     return cpu->per_thread.data + thread * cpu->per_thread.bytes;
 }

@@ -210,6 +210,17 @@ SPECIALISED void widen_run(float *out, const char *data, int32_t count, dtype ty
         out[i] *= scale;
 }
 
+static void widen_groups(float *out, const char *data, const uint8_t *scales, int32_t count) {
+    for (int32_t first = 0; first < count; first += MX_GROUP) {
+        mx_group group = load_mx_group(data + first / 2, *scales++);
+        UNROLLED for (int i = 0; i < MX_GROUP / LANES; i++) {
+            int32_t column = first + i * LANES;
+            if (column < count)
+                store_up_to(out + column, count - column, mx_vector(&group, i));
+        }
+    }
+}
+
 void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column, int32_t count) {
     const char *data = part->data + row * part->row_bytes + bytes_of_columns(part->type, column);
     if (part->type == DT_BF16) {
@@ -219,9 +230,7 @@ void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column
     } else if (part->type == DT_F32) {
         memcpy(out, data, (size_t)count * sizeof *out);
     } else if (part->type == DT_MXFP4) {
-        const uint8_t *scales = part->group_scales + (int64_t)row * part->n_scale_columns + column / MX_GROUP;
-        for (uint32_t i = 0; i < (uint32_t)count; i += LANES)
-            store_up_to(out + i, count - (int32_t)i, load_mxfp4(data, i, scales[i / MX_GROUP]));
+        widen_groups(out, data, group_scale_at(part, row, column), count);
     } else {
         for (int32_t i = 0; i < count; i += FP8_BLOCK)
             widen_run(out + i, data + i, min_int(FP8_BLOCK, count - i), DT_FP8,

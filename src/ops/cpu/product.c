@@ -56,15 +56,25 @@ SPECIALISED void store_sums(float *out, const vec sums[PANEL_ROWS], const panel 
 
 typedef float wide_row[MAX_CHUNK + 16];
 
-/* Eight weights of a row, from `column` on, which lies in that step. */
-SPECIALISED vec load_weights(const panel *p, int row, uint64_t step, int64_t column, dtype type) {
-    if (type == DT_MXFP4)
-        return load_mxfp4(p->rows[row] + step / 2, (uint64_t)column - step,
-                          ((const uint8_t *)p->scales[row])[step / MX_GROUP]);
-    vec w = load_stored(p->rows[row], column, type);
-    if (type == DT_FP8)
-        w *= splat(((const float *)p->scales[row])[step / FP8_BLOCK & p->block_mask] * FP8_SHORTFALL);
-    return w;
+typedef vec tile_sums[WIDE_TILE][PANEL_ROWS];
+
+/* Row by row, since a group is widened whole. */
+SPECIALISED void multiply_groups(tile_sums sums, const panel *p, const float *in, int64_t in_stride,
+                                 int64_t step, int n_tokens, wide_row *wide, uintptr_t ahead) {
+    UNROLLED for (int r = 0; r < PANEL_ROWS; r++) {
+        prefetch(ahead + (uintptr_t)(r * p->ahead_gap));
+        mx_group group = load_mx_group(p->rows[r] + (uint64_t)step / 2,
+                                       ((const uint8_t *)p->scales[r])[(uint64_t)step / MX_GROUP]);
+        UNROLLED for (int i = 0; i < COLUMN_STEP / LANES; i++) {
+            int64_t column = step + (int64_t)i * LANES;
+            vec w = mx_vector(&group, i);
+            if (wide)
+                store(wide[r] + column, w);
+            UNROLLED for (int t = 0; t < n_tokens; t++) {
+                sums[t][r] = accumulate_from(w, in + t * in_stride + column, sums[t][r]);
+            }
+        }
+    }
 }
 
 /* The weights also go to `wide` as FP32, unless that is NULL. */
@@ -73,10 +83,14 @@ SPECIALISED void multiply_tile(panel *shared, const token_block *tokens, int fir
     /* Copies, which no store can change, stay in registers. */
     const panel own = *shared, *p = &own;
     const int64_t in_stride = tokens->in_stride;
-    vec sums[WIDE_TILE][PANEL_ROWS] = {0};
+    tile_sums sums = {0};
     const float *in = tokens->in + first * in_stride;
     uintptr_t ahead = p->ahead;
     for (int64_t step = 0; step < p->n_columns; step += COLUMN_STEP, ahead += (uintptr_t)p->ahead_step) {
+        if (type == DT_MXFP4) {
+            multiply_groups(sums, p, in, in_stride, step, n_tokens, wide, ahead);
+            continue;
+        }
         UNROLLED for (int i = 0; i < COLUMN_STEP / LANES; i++) {
             int64_t column = step + (int64_t)i * LANES;
             prefetch(ahead + (uintptr_t)(i * p->ahead_gap));
@@ -85,7 +99,10 @@ SPECIALISED void multiply_tile(panel *shared, const token_block *tokens, int fir
                 x[t] = load(in + t * in_stride + column);
             }
             UNROLLED for (int r = 0; r < PANEL_ROWS; r++) {
-                vec w = load_weights(p, r, (uint64_t)step, column, type);
+                vec w = load_stored(p->rows[r], column, type);
+                if (type == DT_FP8)
+                    w *= splat(((const float *)p->scales[r])[(uint64_t)step / FP8_BLOCK & p->block_mask] *
+                               FP8_SHORTFALL);
                 if (wide)
                     store(wide[r] + column, w);
                 UNROLLED for (int t = 0; t < n_tokens; t++) {
@@ -151,7 +168,7 @@ static panel stored_panel(const row_set *set, int32_t column, int32_t n_columns,
         if (part->type == DT_FP8)
             p.scales[r] = scale_at(part, row, column);
         else if (part->type == DT_MXFP4)
-            p.scales[r] = part->group_scales + row * part->n_scale_columns + column / MX_GROUP;
+            p.scales[r] = group_scale_at(part, row, column);
     }
     /* Where the first tile widens for the others, it reads far ahead of its share of the prefetches. */
     int stream_lead = n_tokens > MAX_PAIRED_TOKENS ? 2 * STREAM_LEAD : STREAM_LEAD;

@@ -35,6 +35,12 @@ static inline vec accumulate(vec a, vec b, vec sum) {
     return sum;
 }
 
+/* The same, where no register is left for the second operand. */
+static inline vec accumulate_from(vec a, const float *b, vec sum) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "m"(*(const __m256_u *)b));
+    return sum;
+}
+
 static inline __m256i first_lanes(int count) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
