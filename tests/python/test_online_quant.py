@@ -142,7 +142,7 @@ def test_results_do_not_depend_on_batches_chunks_or_threads(build_dir, tmp_path,
 @pytest.mark.parametrize("family", EXPERT_CONFIGS)
 @pytest.mark.parametrize("name", FP8_FORMATS)
 def test_every_product_gets_its_form(build_dir, tmp_path, family, name):
-    """A product that read a stale form would be far off. Rounded inputs cost about what rounded weights do."""
+    """A stale form would be far off, while rounded inputs cost about what rounded weights do."""
     write_tiny(tmp_path, family)
     runs = []
     for flags in [(), (*online(name), "--dtype", "float32"), online(name)]:
