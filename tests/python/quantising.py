@@ -1,7 +1,6 @@
 """The online formats in torch. Each function gives the values that its format leaves of a tensor."""
 
 import torch
-from oracle import quantise_input
 from stored_formats import FP4_MAGNITUDES, FP8_BLOCK, FP8_MAX, MX_BIAS, MX_BLOCK, spread_scales
 
 
@@ -12,6 +11,10 @@ def through_fp8(values, largest):
 
 def fp8_by_row(values):
     return through_fp8(values, values.abs().amax(-1, keepdim=True))
+
+
+def fp8_by_row_and_block(rows):
+    return torch.cat([fp8_by_row(block) for block in rows.split(FP8_BLOCK, -1)], -1)
 
 
 def fp8_by_block(weight):
@@ -32,6 +35,6 @@ def mxfp4(weight):
 WEIGHTS = {"ptpc_fp8": fp8_by_row, "per_block_fp8": fp8_by_block, "mxfp4": mxfp4}
 INPUTS = {
     "ptpc_fp8": fp8_by_row,
-    "per_block_fp8": lambda rows: quantise_input(None, (rows,)),
+    "per_block_fp8": fp8_by_row_and_block,
     "mxfp4": lambda rows: rows,
 }
