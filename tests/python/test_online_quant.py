@@ -10,18 +10,17 @@ import torch
 from compare_logprobs import complete_together, random_prompts
 from evaluating import evaluate
 from oracle import Oracle
-from published_tensors import tensor_shapes
+from published_tensors import tensor_shapes, unstack_experts
 from quantising import INPUTS, WEIGHTS
 from serving import PATIENCE_SECONDS, serve
-from stored_formats import QUANTISED, QUARK_CONFIG
+from stored_formats import QUANTISED, QUARK_CONFIG, widen
 from tiny_models import CONFIGS, EXPERT_CONFIGS, VOCAB, write_tiny
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 SMALL = ("--device", "cpu", "--threads", 1, "--max-model-len", 256, "--kv-cache-tokens", 2048)
 FP8_FORMATS = ["ptpc_fp8", "per_block_fp8"]
 # The tiny models' down projections have no whole number of MXFP4 groups.
 ODD_WIDTHS = {"exclude_layer": "re:layers\\.\\d+\\.mlp\\.down_proj"}
+NEVER_TOUCHED = re.compile(r"embed_tokens|lm_head|[._]gate\.|in_proj_[ab]\.|weights_proj|res_proj|visual")
 
 K3_RECIPE = {
     "global_quant_config": "ptpc_fp8",
@@ -52,24 +51,20 @@ def logged(log):
     return {name: (*map(int, numbers), set(kinds.split(", "))) for name, *numbers, kinds in lines}
 
 
-def attend_to_bf16_cache(module, query, key, value, *args, **options):
-    return sdpa_attention_forward(
-        module, query, key.bfloat16().float(), value.bfloat16().float(), *args, **options
-    )
-
-
-AttentionInterface.register("bf16_cache", attend_to_bf16_cache)
-
-
-def quantised_oracle(config, tensors, name, inputs, cache):
-    oracle = Oracle(config, tensors)
-    if cache:
-        oracle.model.config._attn_implementation = "bf16_cache"
+def quantised_oracle(config, tensors, name, inputs, kv_type):
+    """`inputs` works only for dense models, whose modules transformers names as the checkpoint does."""
+    wide = unstack_experts(widen(tensors, torch.float32))
+    for key, tensor in wide.items():
+        if (
+            tensor.dim() == 2
+            and not NEVER_TOUCHED.search(key)
+            and (name != "mxfp4" or tensor.shape[1] % 32 == 0)
+        ):
+            wide[key] = WEIGHTS[name](tensor)
+    oracle = Oracle(config, wide, kv_type=kv_type)
     for module_name, module in oracle.model.named_modules():
-        if QUANTISED.search(module_name + ".weight") and not (name == "mxfp4" and "down_proj" in module_name):
-            module.weight.data = WEIGHTS[name](module.weight.data)
-            if inputs:
-                module.register_forward_pre_hook(lambda _, given: INPUTS[name](given[0]))
+        if inputs and QUANTISED.search(module_name + ".weight"):
+            module.register_forward_pre_hook(lambda _, given: INPUTS[name](given[0]))
     return oracle
 
 
@@ -88,11 +83,12 @@ def errors_of(build_dir, folder, flags, prompts, *oracles):
         full("qwen3_5", "bf16", "per_block_fp8"),
         full("qwen3_5", "bf16", "mxfp4"),
         full("qwen3", "fp8", "ptpc_fp8"),
+        *(full(family, "bf16", name) for family in EXPERT_CONFIGS for name in WEIGHTS),
     ],
 )
 def test_float32_quantises_only_the_weights(build_dir, tmp_path, family, stored, name):
     model = write_tiny(tmp_path, family, stored)
-    oracles = quantised_oracle(*model, name, inputs=False, cache=False), Oracle(*model)
+    oracles = quantised_oracle(*model, name, inputs=False, kv_type=None), Oracle(*model)
     right, unquantised = errors_of(
         build_dir, tmp_path, (*online(name), "--dtype", "float32"), random_prompts([40], VOCAB), *oracles
     )
@@ -110,7 +106,7 @@ def test_float32_quantises_only_the_weights(build_dir, tmp_path, family, stored,
 )
 def test_fp8_quantises_the_inputs_too(build_dir, tmp_path, family, name):
     model = write_tiny(tmp_path, family)
-    oracles = [quantised_oracle(*model, name, inputs, cache=True) for inputs in (True, False)]
+    oracles = [quantised_oracle(*model, name, inputs, kv_type="bf16") for inputs in (True, False)]
     # The order of a sum can tip a value over to the next E4M3, which moves the rest of its sequence. So the
     # sequences are short, and those that nothing tipped must agree as closely as in FP32.
     prompts = [[token, VOCAB // 2 + token] for token in range(10)]
