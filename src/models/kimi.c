@@ -18,7 +18,7 @@ static bool lists_layer(const json_t *list, int layer) {
     size_t i;
     const json_t *entry;
     json_array_foreach(list, i, entry) {
-        if (json_integer_value(entry) == layer + 1)
+        if (json_number_value(entry) == layer + 1)
             return true;
     }
     return false;

@@ -100,6 +100,11 @@ def test_settings_at_odds_are_explained(plan, name, path, value, words):
     assert result.returncode == 1 and words in result.stderr
 
 
+def test_layer_numbers_may_be_written_with_a_point(plan):
+    result = plan(changed(LINEAR, "linear_attn_config.kda_layers", [1.0, 3.0]))
+    assert (result.returncode, result.stdout) == (0, plan(CONFIGS[LINEAR]).stdout)
+
+
 def paths_in(settings):
     for key, value in settings.items():
         yield key
