@@ -140,6 +140,14 @@ def test_block_fp8_is_widened_first_or_passes_through(bind, online):
     assert bound.n_bytes == bytes_in(online if converts else "per_block_fp8", 130, 160)
 
 
+@pytest.mark.parametrize("online", ["ptpc_fp8", "mxfp4"])
+def test_a_nan_in_block_fp8_outlasts_its_conversion(bind, online):
+    tensors, _ = block_fp8("a", 3, 64)
+    tensors["a.weight"].view(torch.uint8)[1:, 40] = torch.tensor([0x7F, 0xFF])
+    product = bind(tensors | {"input": random_matrix(1, 64)}, {"a": 3}, 64, online).product
+    assert product.isnan().tolist() == [[False, True, True]]
+
+
 def test_a_stored_part_may_join_one_that_gets_its_format(bind):
     tensors, values = block_fp8("a", 5, 160)
     wide, inputs = random_matrix(3, 160), random_matrix(2, 160)

@@ -136,6 +136,9 @@ void add_scaled(float *sum, const float *values, float scale, int32_t count);
 typedef void row_function(const void *job, int32_t row);
 /* Deals the rows out to the threads. `row_cost` is about how many values one row's work touches. */
 void for_each_row(const device *d, int32_t n_rows, int32_t row_cost, row_function *run, const void *job);
+enum {
+    CACHED_ROW_COST = 1 << 10
+}; /* for work that turns a row and writes it to a cache, or lists its keys */
 void cpu_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows);
 void cpu_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,
                   activation *delta, const rms_norm *norm, int32_t n_rows);

@@ -6,8 +6,6 @@
 
 #include <string.h>
 
-enum { TASK_ROWS = 16 };
-
 static char *cached_key(const latent_layer *layer, const batch *b, int32_t page, int64_t token) {
     return b->pool + page * b->page_bytes + layer->page_offset +
            token * key_width(layer) * stored_bytes(layer->kv_type);
@@ -19,7 +17,8 @@ typedef struct {
     const batch *b;
 } write_job;
 
-static void write_row(const write_job *job, int32_t row) {
+static void write_row(const void *context, int32_t row) {
+    const write_job *job = context;
     const latent_layer *layer = job->layer;
     const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
     if (seq->seat < 0)
@@ -39,22 +38,9 @@ static void write_row(const write_job *job, int32_t row) {
                      key_width(layer));
 }
 
-static void write_some_rows(const void *context, int task, int thread) {
-    (void)thread;
-    const write_job *job = context;
-    for (int32_t row = task * TASK_ROWS; row < min_int((task + 1) * TASK_ROWS, job->b->n_rows); row++)
-        write_row(job, row);
-}
-
 void cpu_write_latents(device *d, activation *latents, const latent_layer *layer, const batch *b) {
-    parallel_for(d, ceil_div(b->n_rows, TASK_ROWS), write_some_rows, &(write_job){latents, layer, b});
+    for_each_row(d, b->n_rows, CACHED_ROW_COST, write_row, &(write_job){latents, layer, b});
     cpu_op_done(d, "write_latents");
-}
-
-/* load_stored takes E4M3's NaN for the number after its largest. */
-static vec whole_fp8(vec loaded) {
-    vec v = loaded * splat(FP8_SHORTFALL);
-    return _mm256_or_ps(v, _mm256_cmp_ps(_mm256_andnot_ps(splat(-0.0f), v), splat(448), _CMP_GT_OQ));
 }
 
 SPECIALISED void widen_key(float *out, const char *key, const char *later, int32_t width, dtype type) {

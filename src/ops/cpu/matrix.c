@@ -201,7 +201,7 @@ SPECIALISED void widen_run(float *out, const char *data, int32_t count, dtype ty
     for (; i + LANES <= count; i += LANES) {
         vec v = load_stored(data, i, type);
         if (type == DT_FP8)
-            v *= splat(scale * FP8_SHORTFALL);
+            v = whole_fp8(v) * splat(scale);
         store(out + i, v);
     }
     if (i < count)

@@ -105,6 +105,12 @@ SPECIALISED vec load_stored(const char *data, int64_t index, dtype type) {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, to_high_halves));
 }
 
+/* The true value of what load_stored gave, which takes E4M3's NaN for the number after its largest. */
+static inline vec whole_fp8(vec loaded) {
+    vec v = loaded * splat(FP8_SHORTFALL);
+    return _mm256_or_ps(v, _mm256_cmp_ps(_mm256_andnot_ps(splat(-0.0f), v), splat(448), _CMP_GT_OQ));
+}
+
 /* 2^n * e^r with |r| <= ln(2) / 2, by Taylor's series, to about one unit in the last place. It is exactly 1
  * at 0, and 0 below -88; it stops growing at 88, and keeps NaN. */
 static inline vec exp_lanes(vec x) {
