@@ -1,4 +1,4 @@
-/* The indexer's keys, queries and scores.
+/* The indexer's queries and scores.
  *
  * A lane holds one head, and sums its dimensions in order; heads are then added in an order that depends on
  * their number alone. FP8 scales are powers of two, so multiplying them in before the sums changes no bit. */
@@ -14,109 +14,11 @@ enum {
     STRIP_HEADS = 2 * LANES,
     TILE_KEYS = 4,
     TASK_KEYS = 8 * PAGE_TOKENS,
-    WRITTEN_ROWS = 16,
 };
 
 static_assert((int)MAX_INDEX_DIM <= (int)MAX_ROTARY_DIM, "a whole head may turn");
 
-#define KEY_FLOOR 1e-4f
 #define QUERY_FLOOR 1e-10f
-
-/* The least power of two that brings the values and the floor within E4M3's 448. NaN if one is not finite:
- * load_stored does not keep the values' own NaN. */
-static float fp8_scale(const float *values, int32_t count, float least) {
-    float largest = least;
-    for (int32_t i = 0; i < count; i++) {
-        if (!isfinite(values[i]))
-            return NAN;
-        largest = fmaxf(largest, fabsf(values[i]));
-    }
-    int exponent;
-    float fraction = frexpf(largest, &exponent);
-    return ldexpf(1, fraction <= 448.0f / 512 ? exponent - 9 : exponent - 8);
-}
-
-/* Overwrites the values, and returns the scale. */
-static float quantise(void *out, float *values, int32_t count, float least) {
-    float scale = fp8_scale(values, count, least);
-    for (int32_t i = 0; i < count; i++)
-        values[i] /= scale;
-    dtype_from_float(out, values, DT_FP8, count);
-    return scale;
-}
-
-SPECIALISED void widen(float *out, const char *stored, int32_t count, dtype type, float scale) {
-    for (int32_t i = 0; i < count; i += LANES) {
-        vec values = load_stored(stored, i, type);
-        if (type == DT_FP8)
-            values *= splat(scale * FP8_SHORTFALL);
-        store(out + i, values);
-    }
-}
-
-static int32_t turned_dims(const index_layer *layer) {
-    return layer->inv_freq ? layer->rotary_dim : 0;
-}
-
-static void layer_norm(float *out, const float *in, const index_layer *layer) {
-    float sum = 0;
-    for (int32_t i = 0; i < layer->head_dim; i++)
-        sum += in[i];
-    for (int32_t i = 0; i < layer->head_dim; i++)
-        out[i] = in[i] - sum / (float)layer->head_dim;
-    normalise(out, out, &(rms_norm){layer->key_weight, layer->eps}, layer->head_dim);
-    for (int32_t i = 0; i < layer->head_dim; i++)
-        out[i] += layer->key_bias[i];
-}
-
-static char *page_holding(const batch *b, const step_seq *seq, const index_layer *layer, int32_t position) {
-    return b->pool + b->words[seq->pages_at + position / PAGE_TOKENS] * b->page_bytes + layer->page_offset;
-}
-
-static int64_t key_offset(const index_layer *layer, int64_t token) {
-    return token * layer->head_dim * stored_bytes(layer->cache_type);
-}
-
-static int64_t scale_offset(const index_layer *layer, int64_t token) {
-    return key_offset(layer, PAGE_TOKENS) + token * (int64_t)sizeof(float);
-}
-
-typedef struct {
-    activation *keys;
-    const index_layer *layer;
-    const batch *b;
-} write_job;
-
-static void write_key(const write_job *job, const step_seq *seq, int32_t row) {
-    const index_layer *layer = job->layer;
-    int32_t position = keys_seen(seq, row) - 1, token = position % PAGE_TOKENS;
-    float key[MAX_INDEX_DIM];
-    rotation turn;
-    find_rotation(&turn, position, layer->inv_freq, turned_dims(layer), layer->rotary_scale);
-    layer_norm(key, row_of(job->keys, row), layer);
-    rotate_pairs(key, &turn, turned_dims(layer));
-    char *page = page_holding(job->b, seq, layer, position);
-    if (layer->cache_type == DT_FP8) {
-        float scale = quantise(page + key_offset(layer, token), key, layer->head_dim, KEY_FLOOR);
-        memcpy(page + scale_offset(layer, token), &scale, sizeof scale);
-    } else {
-        dtype_from_float(page + key_offset(layer, token), key, layer->cache_type, layer->head_dim);
-    }
-}
-
-static void write_keys(const void *context, int task, int thread) {
-    (void)thread;
-    const write_job *job = context;
-    for (int32_t row = task * WRITTEN_ROWS; row < min_int((task + 1) * WRITTEN_ROWS, job->b->n_rows); row++) {
-        const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
-        if (seq->seat >= 0)
-            write_key(job, seq, row);
-    }
-}
-
-void write_index_keys(device *d, activation *keys, const index_layer *layer, const batch *b) {
-    parallel_for(d, ceil_div(b->n_rows, WRITTEN_ROWS), write_keys, &(write_job){keys, layer, b});
-}
 
 /* Rows of the wave that belong to one sequence. A task scores TASK_KEYS keys for all of them. */
 typedef struct {
@@ -162,32 +64,13 @@ static void prepare_query(const void *context, int task, int thread) {
         float head[MAX_INDEX_DIM + 1];
         memcpy(head, row_of(job->in->queries, row->row) + h * dim, (size_t)dim * sizeof *head);
         rotate_pairs(head, &turn, turned_dims(layer));
-        if (layer->cache_type == DT_FP8) {
-            char narrow[MAX_INDEX_DIM];
-            float scale = quantise(narrow, head, dim, QUERY_FLOOR);
-            widen(head, narrow, dim, DT_FP8, scale);
-        }
+        if (layer->cache_type == DT_FP8)
+            fp8_round_through(head, head, index_scale(head, dim, QUERY_FLOOR), dim);
         head[dim] = row_of(job->in->head_weights, row->row)[h] / sqrtf((float)layer->n_heads * (float)dim);
         float *lane = strips + h / STRIP_HEADS * strip_floats(layer) + h % STRIP_HEADS;
         for (int64_t i = 0; i <= dim; i++)
             lane[i * STRIP_HEADS] = head[i];
     }
-}
-
-/* The rest of the last tile gets zeros: the page's bytes there may be unwritten. */
-static void load_keys(float *keys, const char *page, int32_t n_keys, const index_layer *layer) {
-    int32_t dim = layer->head_dim;
-    if (layer->cache_type == DT_F32)
-        widen(keys, page, n_keys * dim, DT_F32, 1);
-    else if (layer->cache_type == DT_BF16)
-        widen(keys, page, n_keys * dim, DT_BF16, 1);
-    for (int64_t token = 0; layer->cache_type == DT_FP8 && token < n_keys; token++) {
-        float scale;
-        memcpy(&scale, page + scale_offset(layer, token), sizeof scale);
-        widen(keys + token * dim, page + key_offset(layer, token), dim, DT_FP8, scale);
-    }
-    memset(keys + (int64_t)n_keys * dim, 0,
-           (size_t)(round_up(n_keys, TILE_KEYS) - n_keys) * (size_t)dim * sizeof *keys);
 }
 
 /* It keeps NaN. */
@@ -234,7 +117,11 @@ static void score_span(const void *context, int task, int thread) {
     int32_t start = (task - group->first_task) * TASK_KEYS;
     int32_t end = start + min_int(TASK_KEYS, last->n_keys - start);
     for (int32_t at = start; at < end; at += PAGE_TOKENS) {
-        load_keys(keys, page_holding(job->w->b, last->seq, layer, at), min_int(PAGE_TOKENS, end - at), layer);
+        int64_t n_keys = min_int(PAGE_TOKENS, end - at);
+        widen_index_keys(keys, job->w->b, last->seq, layer, at, (int32_t)n_keys);
+        /* The rest of the last tile gets zeros: the page's bytes there may be unwritten. */
+        memset(keys + n_keys * layer->head_dim, 0,
+               (size_t)((round_up_i64(n_keys, TILE_KEYS) - n_keys) * layer->head_dim) * sizeof *keys);
         for (int32_t r = group->first_row; r < group->first_row + group->n_rows; r++)
             if (rows[r].n_keys > at)
                 score_page(rows[r].scores + at, job->queries + r * query_floats(layer), keys,

@@ -3,7 +3,7 @@
 #include "ops/cpu/indexer.h"
 #include "ops/select_rules.h"
 
-enum { MIN_PART_KEYS = 4096, LISTED_ROWS = 16 };
+enum { MIN_PART_KEYS = 4096 };
 
 typedef struct {
     key_histogram histogram;
@@ -29,21 +29,17 @@ static int32_t *list_of(const selection *out, int32_t row) {
     return out->keys + (int64_t)row * out->top_k;
 }
 
-static void list_rows(const void *context, int task, int thread) {
-    (void)thread;
+static void list_row(const void *context, int32_t row) {
     const select_job *job = context;
-    const batch *b = job->b;
-    for (int32_t row = task * LISTED_ROWS; row < min_int((task + 1) * LISTED_ROWS, b->n_rows); row++) {
-        const step_seq *seq = &b->seqs[b->row_seqs[row]];
-        int32_t n_keys = keys_seen(seq, row), top_k = job->out->top_k, *list = list_of(job->out, row);
-        job->out->counts[row] = min_int(n_keys, top_k);
-        for (int32_t position = 0; n_keys <= top_k && position < n_keys; position++)
-            list[position] = place_in_pool(b, seq, position);
-    }
+    const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
+    int32_t n_keys = keys_seen(seq, row), top_k = job->out->top_k, *list = list_of(job->out, row);
+    job->out->counts[row] = min_int(n_keys, top_k);
+    for (int32_t position = 0; n_keys <= top_k && position < n_keys; position++)
+        list[position] = place_in_pool(job->b, seq, position);
 }
 
 void list_short_rows(device *d, const selection *out, const batch *b) {
-    parallel_for(d, ceil_div(b->n_rows, LISTED_ROWS), list_rows, &(select_job){.out = out, .b = b});
+    for_each_row(d, b->n_rows, CACHED_ROW_COST, list_row, &(select_job){.out = out, .b = b});
 }
 
 int64_t selecting_bytes(const device *d) {

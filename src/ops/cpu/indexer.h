@@ -32,8 +32,20 @@ static inline int32_t keys_seen(const step_seq *seq, int32_t row) {
     return seq->seat < 0 ? 0 : seq->position + row - seq->first_row + 1;
 }
 
-/* index_scores.c */
+static inline int32_t turned_dims(const index_layer *layer) {
+    return layer->inv_freq ? layer->rotary_dim : 0;
+}
+
+/* index_cache.c */
+/* The least power of two that brings the values and `least` within E4M3's 448. NaN if one is not finite: the
+ * rounded values do not keep their own. */
+float index_scale(const float *values, int32_t count, float least);
 void write_index_keys(device *d, activation *keys, const index_layer *layer, const batch *b);
+/* The first n_keys of the page that starts at `position`, as floats. */
+void widen_index_keys(float *keys, const batch *b, const step_seq *seq, const index_layer *layer,
+                      int32_t position, int32_t n_keys);
+
+/* index_scores.c */
 int64_t scoring_bytes(const index_layer *layer);
 int64_t scoring_thread_bytes(const index_layer *layer);
 void score_wave(device *d, const wave *w, const index_queries *in, void *scratch);

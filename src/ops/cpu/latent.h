@@ -9,12 +9,6 @@ static inline int32_t key_width(const latent_layer *layer) {
     return layer->rank + layer->rotary_dim;
 }
 
-/* Floats between rows of `width` in scratch: room for whole steps of a product, in an odd number of cache
- * lines. */
-static inline int64_t scratch_stride(int32_t width) {
-    return round_up_i64(width, COLUMN_STEP) + COLUMN_STEP / 2;
-}
-
 /* The keys that one row reads. */
 typedef struct {
     const latent_layer *layer;
@@ -28,9 +22,9 @@ typedef struct {
 typedef struct {
     const key_list *keys;
     int32_t first_key, end_key, position, n_heads;
-    const float *queries;  /* of the first head, as the op gets them */
-    const float *absorbed; /* [n_heads][scratch_stride(rank)] the plain part of each, in the latents' space */
-    float *sums;           /* [n_heads][scratch_stride(rank)] of the latents times e^(score - largest) */
+    const float *queries;    /* of the first head, as the op gets them */
+    const float *absorbed;   /* [n_heads][row_stride(rank)] the plain part of each, in the latents' space */
+    float *sums;             /* [n_heads][row_stride(rank)] of the latents times e^(score - largest) */
     float *largest, *totals; /* [n_heads] the largest score, and the sum of those weights */
 } latent_piece;
 

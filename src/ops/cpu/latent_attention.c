@@ -52,12 +52,12 @@ static int64_t head_rows(const latent_layer *layer) {
 }
 
 static int64_t shared_floats(const latent_layer *layer) {
-    int64_t stride = scratch_stride(layer->rank);
+    int64_t stride = row_stride(layer->rank);
     return WAVE_ROWS * head_rows(layer) * stride + (stride + 2) * WAVE_PIECES * layer->n_heads;
 }
 
 static int64_t thread_floats(const latent_layer *layer) {
-    int64_t for_up = WAVE_ROWS * (scratch_stride(layer->rank) + layer->value_dim) + layer->up->rows;
+    int64_t for_up = WAVE_ROWS * (row_stride(layer->rank) + layer->value_dim) + layer->up->rows;
     return max_i64(for_up, piece_scratch_floats(layer));
 }
 
@@ -232,7 +232,7 @@ static int32_t heads_per_task(const device *d, const wave *w) {
 void cpu_latent_attention(device *d, activation *out, unsigned feeds, activation *queries,
                           const column_run *gate, const selection *chosen, const latent_layer *layer,
                           const batch *b) {
-    wave w = {as_cpu(d), out, queries, gate, chosen, layer, b, .stride = scratch_stride(layer->rank)};
+    wave w = {as_cpu(d), out, queries, gate, chosen, layer, b, .stride = row_stride(layer->rank)};
     int64_t n_softmaxes = (int64_t)WAVE_PIECES * layer->n_heads;
     w.absorbed = (float *)w.cpu->shared.data;
     w.sums = absorbed_of(&w, WAVE_ROWS, 0);

@@ -20,7 +20,7 @@ typedef struct {
 } head_softmax;
 
 int64_t piece_scratch_floats(const latent_layer *layer) {
-    return (int64_t)MAX_PIECE_HEADS * key_width(layer) + BLOCK_KEYS * scratch_stride(key_width(layer));
+    return (int64_t)MAX_PIECE_HEADS * key_width(layer) + BLOCK_KEYS * row_stride(key_width(layer));
 }
 
 static void spread(float *lane, const float *values, int64_t count, float scale) {
@@ -42,7 +42,7 @@ static void lay_out_queries(float *strips, const latent_piece *piece) {
                (size_t)layer->rotary_dim * sizeof *rotary);
         if (layer->inv_freq)
             rotate_pairs(rotary, &turn, layer->rotary_dim);
-        spread(lane, piece->absorbed + h * scratch_stride(layer->rank), layer->rank, layer->score_scale);
+        spread(lane, piece->absorbed + h * row_stride(layer->rank), layer->rank, layer->score_scale);
         spread(lane + (int64_t)layer->rank * STRIP, rotary, layer->rotary_dim, layer->score_scale);
     }
 }
@@ -84,7 +84,7 @@ static void add_latents(const head_softmax *s, const latent_piece *piece, int n_
                        .factors = s->scores[0],
                        .factor_stride = 1,
                        .factor_step = MAX_PIECE_HEADS,
-                       .out_stride = scratch_stride(rank),
+                       .out_stride = row_stride(rank),
                        .strip_stride = s->key_stride,
                        .depth = n_keys,
                        .ahead = sizeof(float) * STRIP};
@@ -98,7 +98,7 @@ static void add_latents(const head_softmax *s, const latent_piece *piece, int n_
 void attend_piece(const latent_piece *piece, float *scratch) {
     int32_t width = key_width(piece->keys->layer);
     head_softmax s;
-    s.key_stride = scratch_stride(width);
+    s.key_stride = row_stride(width);
     s.keys = scratch;
     s.queries = scratch + BLOCK_KEYS * s.key_stride;
     for (int head = 0; head < MAX_PIECE_HEADS; head++) {
