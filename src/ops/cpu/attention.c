@@ -20,7 +20,7 @@
 enum {
     TASK_QUERIES = 48, /* these share each page while it is in the cache */
     MAX_HEAD_DIM = MAX_ROTARY_DIM,
-    STORE_ROWS = 16,
+    FP8_NAN = 0x7f, /* as dtype_from_float writes it */
 };
 
 typedef struct {
@@ -92,7 +92,8 @@ static void store_narrow(char *to, int64_t stride, const float *values, int coun
         if (type == DT_BF16) {
             uint32_t bits;
             memcpy(&bits, &values[i], sizeof bits);
-            uint16_t rounded = (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+            uint16_t rounded =
+                isnan(values[i]) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
             memcpy(to, &rounded, sizeof rounded);
         } else if (type == DT_F32) {
             memcpy(to, &values[i], sizeof *values);
@@ -102,10 +103,20 @@ static void store_narrow(char *to, int64_t stride, const float *values, int coun
     }
 }
 
-static void store_token(char *head, int64_t token, const float *key, const float *value,
+/* Products read E4M3's NaN as a number, and a test of each value would cost them a tenth. So a token with a
+ * NaN anywhere gets one in its key's first dimension, which is all that restore_nan looks at. */
+static void mark_nan(float *key, const float *value, int64_t dim) {
+    for (int64_t i = 0; i < dim; i++)
+        if (isunordered(key[i], value[i]))
+            key[0] = NAN;
+}
+
+static void store_token(char *head, int64_t token, float *key, const float *value,
                         const attention_layer *layer) {
     int64_t dim = layer->head_dim, bytes = stored_bytes(layer->kv_type);
     char *keys = head + half_head_bytes(layer) + (token / STRIP * dim * STRIP + token % STRIP) * bytes;
+    if (layer->kv_type == DT_FP8)
+        mark_nan(key, value, dim);
     store_narrow(keys, STRIP, key, layer->head_dim, layer->kv_type, layer->k_scale);
     for (int64_t i = 0; i < dim; i += STRIP) {
         int width = (int)min_i64(STRIP, dim - i);
@@ -119,7 +130,8 @@ static float cache_scale(const attention_layer *layer, float scale) {
     return layer->kv_type == DT_FP8 ? scale * FP8_SHORTFALL : 1;
 }
 
-static void prepare_row(const attention_job *job, int32_t row) {
+static void prepare_row(const void *context, int32_t row) {
+    const attention_job *job = context;
     const attention_layer *layer = job->layer;
     const step_seq *seq = &job->b->seqs[job->b->row_seqs[row]];
     int64_t dim = layer->head_dim, query_stride = layer->gated ? 2 * dim : dim;
@@ -141,13 +153,6 @@ static void prepare_row(const attention_job *job, int32_t row) {
         store_token(cached_head(job, seq, position / PAGE_TOKENS, h), position % PAGE_TOKENS, key,
                     keys + (layer->n_kv_heads + h) * dim, layer);
     }
-}
-
-static void prepare_rows(const void *context, int task, int thread) {
-    (void)thread;
-    const attention_job *job = context;
-    for (int32_t row = task * STORE_ROWS; row < min_int((task + 1) * STORE_ROWS, job->b->n_rows); row++)
-        prepare_row(job, row);
 }
 
 /* The running softmax of a task's queries, which are ordered by token and then by head. */
@@ -177,6 +182,14 @@ static void weigh_scores(running_softmax *s, int q, int n_tokens) {
     s->kept[q] = kept[0];
 }
 
+/* `scores` is the product of n_queries queries with a strip of FP8 keys. */
+static void restore_nan(float *scores, int n_queries, const char *keys) {
+    __m128i is_marked = _mm_cmpeq_epi8(_mm_loadu_si128((const void *)keys), _mm_set1_epi8(FP8_NAN));
+    for (int marked = _mm_movemask_epi8(is_marked); marked; marked &= marked - 1)
+        for (int q = 0; q < n_queries; q++)
+            scores[q * PAGE_TOKENS + __builtin_ctz((unsigned)marked)] = NAN;
+}
+
 /* Queries from `first` take in the first `n_tokens` of a page. */
 static void attend_page(running_softmax *s, const attention_layer *layer, const char *head, uintptr_t ahead,
                         int first, int n_queries, int n_tokens) {
@@ -192,6 +205,8 @@ static void attend_page(running_softmax *s, const attention_layer *layer, const 
         p.out = &s->scores[first][token];
         p.strip = head + half_head_bytes(layer) + token * dim * bytes;
         multiply_strip(&p, n_queries, layer->kv_type);
+        if (layer->kv_type == DT_FP8)
+            restore_nan(p.out, n_queries, p.strip);
     }
     for (int q = first; q < first + n_queries; q++)
         weigh_scores(s, q, n_tokens);
@@ -288,7 +303,7 @@ void cpu_attention(device *d, activation *out, unsigned feeds, activation *qkv, 
     job.spans = (token_span *)job.cpu->shared.data;
     job.queries = (float *)(job.spans + b->n_rows);
     job.group = layer->n_heads / layer->n_kv_heads;
-    parallel_for(d, ceil_div(b->n_rows, STORE_ROWS), prepare_rows, &job);
+    for_each_row(d, b->n_rows, CACHED_ROW_COST, prepare_row, &job);
 
     /* A group's heads share their reads of the cache, and are parted only to keep threads from idling. */
     int n_spans = cut_spans(job.spans, b, max_int(1, TASK_QUERIES / job.group));

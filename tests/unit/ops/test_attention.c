@@ -486,6 +486,42 @@ static void test_case(void **state) {
         free(owned[i]);
 }
 
+/* One value of one token is a NaN whose bits would carry into the sign if they were rounded as a number. */
+static void run_with_nan(device *d, dtype kv_type, int column) {
+    enum { DIM = 24, N_ROWS = 70, BROKEN_ROW = 21 };
+    attention_layer layer = {1, 1, DIM, .kv_type = kv_type, .k_scale = 1, .v_scale = 1};
+    kaon_error err;
+    assert_true(d->ops->prepare_attention(d, &layer, &err));
+    float *input = random_floats(1, (int64_t)N_ROWS * 3 * DIM, 0, 2);
+    memset(&input[BROKEN_ROW * 3 * DIM + DIM + column], 0xff, sizeof *input);
+    step_seq seq = {.n_rows = N_ROWS};
+    batch b = harness_batch(d, &seq, 1, (int32_t[]){1, 0}, 2);
+    b.page_bytes = attention_page_bytes(1, DIM, dtype_bytes(kv_type));
+    b.pool = poisoned_pool(d, 2 * b.page_bytes);
+    activation *out = new_rows(d, ROWS_INPUT, N_ROWS, DIM, NULL);
+    d->ops->attention(d, out, FEED_PLAIN, new_rows(d, ROWS_PRODUCT, N_ROWS, 3 * DIM, input), &layer, &b);
+    float *got = read_back(d, out, FEED_PLAIN, N_ROWS);
+    for (int i = 0; i < N_ROWS * DIM; i++) {
+        bool sees_nan = i / DIM >= BROKEN_ROW && (column < DIM || i % DIM == column - DIM);
+        if (sees_nan ? !isnan(got[i]) : i / DIM < BROKEN_ROW && !isfinite(got[i]))
+            fail_msg("%s cache, NaN in column %d: row %d has %g", dtype_name(kv_type), column, i / DIM,
+                     got[i]);
+    }
+    free(got);
+    free(input);
+}
+
+static void cpu_caches_keep_nan(void **state) {
+    (void)state;
+    static const dtype types[] = {DT_F32, DT_FP8, DT_BF16};
+    kaon_error err;
+    device *d = device_open(DEVICE_CPU, &(device_options){.threads = 1, .max_rows = 70}, &err);
+    for (int i = 0; i < COUNT_OF(types); i++)
+        for (int column = 1; column < 48; column += 9)
+            run_with_nan(d, types[i], column);
+    d->ops->close(d);
+}
+
 static void cuda_refuses_other_layers(void **state) {
     (void)state;
     static const struct {
@@ -512,9 +548,10 @@ int main(int argc, char **argv) {
     harness_init(argc, argv);
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
-    struct CMUnitTest tests[COUNT_OF(cases) + 1] = {cmocka_unit_test(cuda_refuses_other_layers)};
+    struct CMUnitTest tests[COUNT_OF(cases) + 2] = {cmocka_unit_test(cuda_refuses_other_layers),
+                                                    cmocka_unit_test(cpu_caches_keep_nan)};
     for (int i = 0; i < COUNT_OF(cases); i++)
-        tests[i + 1] = (struct CMUnitTest){
+        tests[i + 2] = (struct CMUnitTest){
             .name = cases[i].name, .test_func = test_case, .initial_state = (void *)&cases[i]};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
