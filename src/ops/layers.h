@@ -37,8 +37,8 @@ enum { DELTA_HEAD = 128, DELTA_CONV = 4 };
 typedef struct {
     int32_t n_key_heads, n_value_heads;
     bool by_channel;
-    /* With x = a + dt_bias, the log decay is decay_rate * softplus(x). If there is a floor, which is
-     * negative, it is decay_floor * sigmoid(-decay_rate * x). */
+    /* With x = a + dt_bias, the log decay is decay_rate * softplus(x). By channel there may be a floor,
+     * which is negative, and then it is decay_floor * sigmoid(-decay_rate * x). */
     float decay_floor;
     const float *conv;       /* [DELTA_CONV][channels of q, k and v]; the last tap takes the newest input */
     const float *decay_rate; /* [n_value_heads] -exp(A_log) */
@@ -136,7 +136,7 @@ typedef struct {
 enum { MAX_EXPERTS = 4096, MAX_CHOSEN_EXPERTS = 32, NO_EXPERT = -1 };
 
 /* [max_rows][n_chosen], by rising expert. Padding has NO_EXPERT, and so reads no weights. A real row gets
- * valid experts whatever its logits hold, and NaN for weights if they held one. */
+ * valid experts whatever its logits hold, and NaN for weights unless all of them are finite. */
 typedef struct {
     int32_t *experts;
     float *weights;

@@ -235,8 +235,7 @@ static void decay_by_channel(const delta_job *job, token_block *block, int t, in
 static void decay_by_head(const delta_job *job, token_block *block, int t, int32_t row, int64_t head) {
     const delta_layer *layer = job->layer;
     float x = *run_at(&job->decay, row, head) + layer->dt_bias[head], rate = layer->decay_rate[head];
-    float log_decay = layer->decay_floor < 0 ? layer->decay_floor / (1 + expf(rate * x))
-                                             : rate * (x > 20 ? x : log1pf(expf(x)));
+    float log_decay = rate * (x > 20 ? x : log1pf(expf(x)));
     store(block->records[t] + DECAY, splat(expf(log_decay)));
 }
 
@@ -351,7 +350,7 @@ static void run_layer(device *d, delta_job job, unsigned feeds) {
 
 void cpu_delta_net(device *d, activation *out, unsigned feeds, activation *qkvz, activation *gates,
                    const delta_layer *layer, const batch *b) {
-    assert(!layer->by_channel);
+    assert(!layer->by_channel && layer->decay_floor == 0);
     int32_t n_heads = layer->n_value_heads;
     column_run z = {qkvz, value_channel(layer, n_heads), n_heads * DELTA_HEAD};
     column_run beta = {gates, 0, n_heads}, decay = {gates, n_heads, n_heads};

@@ -132,7 +132,6 @@ static const delta_case cases[] = {
     {"the heads of the 0.8B", .key_heads = 16, .value_heads = 16, .log_rate = -3, .steps = {{66}, {DECODE}}},
     {"the heads of the 27B", .key_heads = 16, .value_heads = 48, .decode_rows = 4, .log_rate = -3,
      .steps = {{66, 1, 2, 3}, {DECODE, DECODE, DECODE, DECODE, PADDING, 5}}},
-    {"a floor under a head's decay", .decay_floor = -5, .steps = {{20}, {DECODE}}},
     {"one text by every road", .key_heads = 1, .value_heads = 2, ONE_TEXT_BY_EVERY_ROAD},
     {"KDA: one text by every road", K3_KDA, .bias_spread = 60, ONE_TEXT_BY_EVERY_ROAD},
     {"KDA: one text with records held for long", KDA, .max_records = 16, ONE_TEXT_BY_EVERY_ROAD},
@@ -618,7 +617,7 @@ int main(int argc, char **argv) {
     if (has_kda)
         tests[n_tests++] = (struct CMUnitTest)cmocka_unit_test(refuses_odd_layers_by_channel);
     for (const delta_case *c = cases; c < cases + COUNT_OF(cases); c++)
-        if (has_kda || (!c->by_channel && c->decay_floor == 0))
+        if (has_kda || !c->by_channel)
             tests[n_tests++] = (struct CMUnitTest){
                 .name = c->name, .test_func = matches_the_definition, .initial_state = (void *)c};
     if (argc > 2)
