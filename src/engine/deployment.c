@@ -11,7 +11,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { MOST_SEQS = 4096, MOST_ROWS = 1 << 18, SMALLEST_PAGE_BYTES = 16 << 10, MOST_PAGES = 1 << 28 };
+enum { MOST_SEQS = 4096, MOST_ROWS = 1 << 18, SMALLEST_PAGE_BYTES = 16 << 10 };
+enum { MOST_PAGES = INT32_MAX / PAGE_TOKENS }; /* a selection names any token of the pool in 32 bits */
 enum { CHECKPOINTS_PER_SEAT = 3 };
 
 static const int64_t CPU_PREFIX_CACHE_BYTES = (int64_t)4 << 30;
