@@ -1,4 +1,4 @@
-"""Models with experts at seeded sizes that fit no tile, with random weights. Most telling under sanitizers."""
+"""Models with experts and random weights, at seeded sizes that fit no tile. Best run under sanitizers."""
 
 import json
 import random
