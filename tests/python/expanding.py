@@ -8,7 +8,7 @@ from conftest import ROOT
 from serving import PATIENCE_SECONDS
 
 RECIPES = ROOT / "recipes"
-SHIPPED = sorted(set(RECIPES.glob("*.yaml")) - {RECIPES / "runners.yaml", RECIPES / "perf-changelog.yaml"})
+SHIPPED = sorted(set(RECIPES.glob("*.yaml")) - {RECIPES / "runners.yaml"})
 RUNNERS = {
     "labels": {"cluster:big": ["big_0"]},
     "hardware": {"cluster:big": {"available-cpu-dram-mib": 3_095_781, "gpus-per-node": 8}},

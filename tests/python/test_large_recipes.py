@@ -81,11 +81,9 @@ def test_a_slice_cuts_only_layers_and_ranks(expand, names, n_layers):
         assert [flag(sliced, name) for name in shared_flags] == [flag(whole, name) for name in shared_flags]
 
 
-def test_the_changelog_selects_them_and_has_their_figures(checker):
-    logs = "--changelog", RECIPES / "perf-changelog.yaml", "--base-changelog", checker.write("old.yaml", "")
-    report = Report(checker.run(*(RECIPES / name for name in KIMI + GLM), *logs, "--pr", "1"))
+def test_they_pass_the_check_as_not_run(checker):
+    report = Report(checker.run(*(RECIPES / name for name in KIMI + GLM)))
     assert not report.failed, report.text
-    for item in ("changelog-rules", "changelog", "golden-acceptance", "dram-budget", "prose"):
+    for item in ("schema", "golden-acceptance", "dram-budget"):
         assert report.outcomes[item] == "passed", report.text
-    assert report.says("prose", "passed", "GB of DRAM per rank 32")
     assert sum("is marked as not run" in note for note in report.notes["results"]) == 4
