@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "text/chat_builtin.h"
 #include "text/chat_call_ids.h"
 #include "text/chat_files.h"
 #include "text/chat_messages.h"
@@ -19,8 +20,8 @@ struct chat_renderer {
     chat_files files;
     json_t *default_kwargs; /* or NULL */
     chat_traits plain_traits, tool_traits;
-    const builtin_format *family;  /* of the vocabulary, or NULL */
-    const builtin_format *builtin; /* the same, unless there is a template */
+    const builtin_format *family; /* of the vocabulary, or NULL */
+    builtin_renderer builtin;     /* its format is the same, or NULL if there is a template */
     bool parses_quoted;
 };
 
@@ -144,68 +145,6 @@ static bool render_template(const chat_renderer *c, rendering *r, const chat_inp
     return ok;
 }
 
-static void add_demands(json_t *variables, const chat_input *input) {
-    if (input->tool_choice != TOOL_CHOICE_AUTO)
-        json_object_set_new(variables, "tool_choice",
-                            json_string(input->tool_choice == TOOL_CHOICE_NONE ? "none" : "required"));
-    if (json_object_size(input->schema) == 1 && chat_is_text(json_member(input->schema, "type"), "object"))
-        json_object_set_new(variables, "response_format", json_pack("{ss}", "type", "json_object"));
-    else if (input->schema)
-        json_object_update_new(variables, json_pack("{s{ss} sO}", "response_format", "type", "json_schema",
-                                                    "response_schema", input->schema));
-}
-
-/* No template reads a reasoning_effort among the kwargs here, so it is mapped like the request's own. */
-static bool add_builtin_kwargs(json_t *variables, const json_t *kwargs, const chat_traits *traits,
-                               kaon_error *err) {
-    const char *effort = NULL;
-    if (!json_get_string(kwargs, "reasoning_effort", &effort, err) ||
-        !chat_add_effort(variables, effort, traits, err))
-        return refuse_field(err, "chat_template_kwargs", "%s", err->message);
-    chat_add_kwargs(variables, kwargs, traits);
-    return true;
-}
-
-static bool add_builtin_settings(const chat_renderer *c, json_t *variables, const chat_input *input,
-                                 kaon_error *err) {
-    if (!add_builtin_kwargs(variables, c->default_kwargs, &c->plain_traits, err))
-        return false;
-    add_demands(variables, input);
-    return chat_add_effort(variables, input->effort, &c->plain_traits, err) &&
-           add_builtin_kwargs(variables, input->kwargs, &c->plain_traits, err);
-}
-
-static bool render_builtin(const chat_renderer *c, prompt_pieces *out, const chat_input *input,
-                           kaon_error *err) {
-    if (!chat_check_tools(input->tools, err))
-        return false;
-    chat_tools tools = chat_tools_new(input->tools, true);
-    json_t *messages = chat_normalize_messages(input->messages, &tools, CHAT_IN_PIECES, err);
-    json_t *variables = json_object();
-    builtin_chat chat = {messages, tools.listed, variables, input->add_generation_prompt,
-                         input->continue_final_message};
-    bool ok =
-        messages && add_builtin_settings(c, variables, input, err) && c->builtin->render(out, &chat, err);
-    if (ok && out->failed)
-        *err = out->error;
-    json_decref(variables);
-    json_decref(messages);
-    chat_tools_free(&tools);
-    return ok && !out->failed;
-}
-
-/* A built-in format's defaults can be tried at once, so that a bad one stops the start. */
-static bool check_builtin_defaults(const chat_renderer *c, kaon_error *err) {
-    json_t *messages = json_pack("[{ss}]", "role", "user");
-    prompt_pieces pieces = {0};
-    bool ok =
-        render_builtin(c, &pieces, &(chat_input){.messages = messages}, err) ||
-        refuse_field(err, "default_chat_template_kwargs", "default_chat_template_kwargs: %s", err->message);
-    pieces_free(&pieces);
-    json_decref(messages);
-    return ok;
-}
-
 /* *r starts zeroed, and goes to finish() whatever the result. */
 static bool render(const chat_renderer *c, rendering *r, const chat_input *input, kaon_error *err) {
     if (!check_kwargs(input->kwargs, "chat_template_kwargs", err))
@@ -213,7 +152,8 @@ static bool render(const chat_renderer *c, rendering *r, const chat_input *input
     if (input->continue_final_message && input->add_generation_prompt)
         return refuse_field(err, "continue_final_message",
                             "continue_final_message needs add_generation_prompt to be false");
-    return c->builtin ? render_builtin(c, &r->pieces, input, err) : render_template(c, r, input, err);
+    return c->builtin.format ? builtin_render(&c->builtin, &r->pieces, input, err)
+                             : render_template(c, r, input, err);
 }
 
 static const buffer *text_of(const rendering *r) {
@@ -222,7 +162,7 @@ static const buffer *text_of(const rendering *r) {
 
 static bool encode(const chat_renderer *c, token_list *out, const rendering *r, bool add_special,
                    kaon_error *err) {
-    if (c->builtin)
+    if (c->builtin.format)
         return tokenizer_encode_pieces(c->tokenizer, out, &r->pieces.text, r->pieces.marks.data,
                                        c->parses_quoted, add_special, err);
     return tokenizer_encode_quoting(c->tokenizer, out, r->text.data,
@@ -262,13 +202,9 @@ bool chat_render(const chat_renderer *c, token_list *out, const chat_input *inpu
 
 static bool choose_format(chat_renderer *c, kaon_error *err) {
     c->family = builtin_format_for(c->tokenizer);
-    c->builtin = c->files.plain || c->files.with_tools ? NULL : c->family;
-    if (!c->builtin) {
-        probe_templates(c);
-        return true;
-    }
-    c->plain_traits = chat_traits_of(c->builtin, c->default_kwargs);
-    return check_builtin_defaults(c, err);
+    probe_templates(c);
+    return !c->family || c->files.plain || c->files.with_tools ||
+           builtin_init(&c->builtin, c->family, c->default_kwargs, err);
 }
 
 chat_renderer *chat_load(const char *folder, const tokenizer *t, const char *template_override,
@@ -297,7 +233,7 @@ void chat_free(chat_renderer *c) {
 }
 
 turn_tokens chat_turn_tokens(const chat_renderer *c) {
-    return c->files.plain || c->builtin ? c->plain_traits.turns : c->tool_traits.turns;
+    return c->files.plain ? c->plain_traits.turns : c->tool_traits.turns;
 }
 
 bool chat_find_turns(const chat_renderer *c, turn_places *out, const int32_t *ids, int32_t n) {
@@ -316,13 +252,13 @@ const char *chat_template_source(const chat_renderer *c) {
 }
 
 const char *chat_markup(const chat_renderer *c) {
-    return c->builtin ? c->builtin->markup : chat_template_source(c);
+    return c->builtin.format ? c->builtin.format->markup : chat_template_source(c);
 }
 
 json_t *chat_declared_tools(const chat_renderer *c, const json_t *messages, const json_t *tools) {
     json_t *all = json_array();
     json_array_extend(all, (json_t *)tools);
-    for (size_t i = 0; c->builtin && i < json_array_size(messages); i++) {
+    for (size_t i = 0; c->builtin.format && i < json_array_size(messages); i++) {
         const json_t *message = json_array_get(messages, i);
         if (chat_has_role(message, "system") || chat_has_role(message, "developer"))
             json_array_extend(all, json_member(message, "tools"));

@@ -1,17 +1,12 @@
 #include "text/chat_builtin.h"
 
 #include "base/numbers.h"
+#include "text/chat_messages.h"
+#include "text/chat_thinking.h"
 
 #include <string.h>
 
-/* A small request can repeat a long name, in each result of a call. */
-enum { MAX_PROMPT_BYTES = 1 << 28 };
-
 static const builtin_format *const formats[] = {&kimi_k3_format};
-
-/* It is a template because Jansson spells numbers otherwise than Python does. */
-static const char JSON_WRITER[] =
-    "{{ value | tojson(separators=[',', ':'], sort_keys=true) if sorted else value | tojson }}";
 
 static bool has_controls(const tokenizer *t, const builtin_format *format) {
     for (const char *const *control = format->controls; *control; control++)
@@ -27,43 +22,87 @@ const builtin_format *builtin_format_for(const tokenizer *t) {
     return NULL;
 }
 
-static void add_piece(prompt_pieces *p, const char *text, size_t len, char mark) {
-    if (!p->failed && p->text.len + len > MAX_PROMPT_BYTES)
-        p->failed = !refuse(&p->error, "the prompt has over %d MiB of text", MAX_PROMPT_BYTES >> 20);
-    if (p->failed || !len)
-        return;
-    buffer_append(&p->text, text, len);
-    buffer_append(&p->marks, text, len);
-    memset(p->marks.data + p->marks.len - len, mark, len);
+static void add_demands(json_t *variables, const chat_input *input) {
+    if (input->tool_choice != TOOL_CHOICE_AUTO)
+        json_object_set_new(variables, "tool_choice",
+                            json_string(input->tool_choice == TOOL_CHOICE_NONE ? "none" : "required"));
+    if (json_object_size(input->schema) == 1 && chat_is_text(json_member(input->schema, "type"), "object"))
+        json_object_set_new(variables, "response_format", json_pack("{ss}", "type", "json_object"));
+    else if (input->schema)
+        json_object_set_new(
+            variables, "response_format",
+            json_pack("{ss s{sO}}", "type", "json_schema", "json_schema", "schema", input->schema));
 }
 
-void pieces_add_control(prompt_pieces *p, const char *token) {
-    add_piece(p, token, strlen(token), 0);
+static bool check_switches(const json_t *kwargs, kaon_error *err) {
+    bool on, ok = true;
+    for (int i = 0; ok && i < N_SWITCHES; i++)
+        ok = json_get_bool(kwargs, chat_switches[i], &on, err);
+    return ok;
 }
 
-void pieces_add_text(prompt_pieces *p, const char *text, size_t len) {
-    add_piece(p, text, len, p->marks.len && p->marks.data[p->marks.len - 1] == 1 ? 2 : 1);
+/* No template reads a reasoning_effort among the kwargs here, so it is mapped like the request's own.
+ * A null leaves a variable as it is, except that it takes the effort away. */
+static bool add_kwargs(json_t *variables, const json_t *kwargs, const chat_traits *traits, kaon_error *err) {
+    const char *effort = NULL;
+    if (!check_switches(kwargs, err) || !json_get_string(kwargs, "reasoning_effort", &effort, err) ||
+        !chat_add_effort(variables, effort, traits, err))
+        return refuse_field(err, "chat_template_kwargs", "%s", err->message);
+    json_t *given = chat_copy_without_nulls(kwargs);
+    if (json_is_null(json_object_get(kwargs, traits->effort_variable)))
+        json_object_set_new(given, traits->effort_variable, json_null());
+    chat_add_kwargs(variables, given, traits);
+    json_decref(given);
+    return true;
 }
 
-void pieces_add_json(prompt_pieces *p, const char *before, const json_t *value, json_spelling spelling,
-                     const char *after, const char *what) {
-    if (p->failed)
-        return;
-    if (!p->json_writer)
-        p->json_writer = jinja_compile(JSON_WRITER, strlen(JSON_WRITER), &p->error);
-    json_t *variables = json_pack("{sO? sb}", "value", value, "sorted", spelling == JSON_SORTED);
-    buffer text = {0};
-    buffer_puts(&text, before);
-    if (!p->json_writer || !jinja_render(p->json_writer, &text, variables, &p->error))
-        p->failed = !refuse_within(&p->error, "%s", what);
-    buffer_puts(&text, after);
-    pieces_add_text(p, text.data, text.len);
-    buffer_free(&text);
+static bool add_settings(const builtin_renderer *r, json_t *variables, const chat_input *input,
+                         kaon_error *err) {
+    if (!add_kwargs(variables, r->default_kwargs, &r->traits, err))
+        return false;
+    add_demands(variables, input);
+    return chat_add_effort(variables, input->effort, &r->traits, err) &&
+           add_kwargs(variables, input->kwargs, &r->traits, err);
+}
+
+bool builtin_render(const builtin_renderer *r, prompt_pieces *out, const chat_input *input, kaon_error *err) {
+    if (!chat_check_tools(input->tools, err))
+        return false;
+    chat_tools tools = chat_tools_new(input->tools, true);
+    json_t *messages = chat_normalize_messages(input->messages, &tools, CHAT_IN_PIECES, err);
+    json_t *variables = json_object();
+    builtin_chat chat = {messages, tools.listed, variables, input->add_generation_prompt,
+                         input->continue_final_message};
+    bool ok = messages && add_settings(r, variables, input, err) && r->format->render(out, &chat, err);
+    if (ok && out->failed)
+        *err = out->error;
     json_decref(variables);
+    json_decref(messages);
+    chat_tools_free(&tools);
+    return ok && !out->failed;
 }
 
-void pieces_free(prompt_pieces *p) {
-    buffer_free(&p->text);
-    buffer_free(&p->marks);
-    jinja_free(p->json_writer);
+static chat_traits traits_of(const builtin_format *format) {
+    chat_traits traits = {.turns = {-1, -1}, .effort_variable = format->effort_variable};
+    for (int i = 0; i < N_SWITCHES; i++)
+        traits.reads_switch[i] = strcmp(chat_switches[i], format->thinking_switch) == 0;
+    for (int i = 0; i < N_EFFORTS; i++)
+        for (const char *const *effort = format->efforts; *effort; effort++)
+            traits.takes_effort[i] |= strcmp(chat_efforts[i], *effort) == 0;
+    return traits;
+}
+
+bool builtin_init(builtin_renderer *r, const builtin_format *format, const json_t *default_kwargs,
+                  kaon_error *err) {
+    *r = (builtin_renderer){format, default_kwargs, traits_of(format)};
+    json_t *defaults = json_object(), *messages = json_pack("[{ss}]", "role", "user");
+    prompt_pieces pieces = {0};
+    bool ok = add_kwargs(defaults, default_kwargs, &r->traits, err) &&
+              builtin_render(r, &pieces, &(chat_input){.messages = messages}, err);
+    r->traits.thinking_is_off = json_is_false(json_member(defaults, format->thinking_switch));
+    pieces_free(&pieces);
+    json_decref(messages);
+    json_decref(defaults);
+    return ok || refuse_field(err, "default_chat_template_kwargs", "default_chat_template_kwargs: %s",
+                              err->message);
 }

@@ -1,28 +1,7 @@
 /* Prompt formats that are published as code, not as a template, and whose pieces are tokenized one by one. */
 #pragma once
-#include "text/chat.h"
-#include "text/jinja/jinja.h"
-
-/* A zeroed one is ready. After a failure, whatever is added is dropped. */
-typedef struct {
-    buffer text;
-    buffer marks; /* as tokenizer_encode_pieces takes them */
-    jinja_template *json_writer;
-    bool failed;
-    kaon_error error;
-} prompt_pieces;
-
-typedef enum {
-    JSON_SPACED, /* as Python writes it by default */
-    JSON_SORTED, /* with no spaces, and keys in code point order */
-} json_spelling;
-
-void pieces_add_control(prompt_pieces *p, const char *token);
-void pieces_add_text(prompt_pieces *p, const char *text, size_t len);
-/* One piece. `what` names the value in an error. */
-void pieces_add_json(prompt_pieces *p, const char *before, const json_t *value, json_spelling spelling,
-                     const char *after, const char *what);
-void pieces_free(prompt_pieces *p);
+#include "text/chat_traits.h"
+#include "text/prompt_pieces.h"
 
 typedef struct {
     const json_t *messages; /* normalised as CHAT_IN_PIECES */
@@ -46,3 +25,15 @@ extern const builtin_format kimi_k3_format;
 
 /* NULL if the vocabulary is of no such family. */
 const builtin_format *builtin_format_for(const tokenizer *t);
+
+/* A format as one server uses it. */
+typedef struct {
+    const builtin_format *format;
+    const json_t *default_kwargs; /* borrowed, or NULL */
+    chat_traits traits;           /* they hold nothing to free */
+} builtin_renderer;
+
+/* Tries the defaults at once, so that a bad one stops the start. */
+bool builtin_init(builtin_renderer *r, const builtin_format *format, const json_t *default_kwargs,
+                  kaon_error *err);
+bool builtin_render(const builtin_renderer *r, prompt_pieces *out, const chat_input *input, kaon_error *err);

@@ -3,8 +3,7 @@
 #include "text/chat_messages.h"
 #include "text/reply/markup.h"
 
-/* The new ids of the calls that had this id and still lack a result, last first. A missing id counts as "".
- */
+/* The new ids of the calls that had this id and lack a result, last first. A missing id counts as "". */
 static json_t *waiting_under(json_t *waiting, const json_t *id) {
     const char *key = id ? json_string_value(id) : "";
     if (!json_object_getn(waiting, key, json_string_length(id)))

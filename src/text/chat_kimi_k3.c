@@ -10,8 +10,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define END_OF_MESSAGE "<|end_of_msg|>"
-
 #define JSON_FENCE "```json\n"
 #define FENCE_END "\n```"
 #define FIRST_TOOLS "# Tools\nHere are the available tools, described in JSONSchema.\n\n" JSON_FENCE
@@ -105,7 +103,7 @@ static void start_message(writer *w, const char *role) {
 
 static void close_message(writer *w) {
     close_element(w, "message");
-    pieces_add_control(w->out, END_OF_MESSAGE);
+    pieces_add_control(w->out, K3_END_OF_MESSAGE);
 }
 
 /* A system message of the format's own. The JSON, unless it is NULL, goes in a fence that the text opens. */
@@ -130,11 +128,8 @@ static bool refuse_variable(const writer *w, const char *key, const char *wanted
 }
 
 static bool put_effort(writer *w) {
-    const json_t *thinking = json_member(w->chat->variables, "thinking");
     const json_t *effort = json_object_get(w->chat->variables, "thinking_effort");
-    if (thinking && !json_is_boolean(thinking))
-        return refuse_variable(w, "thinking", "a boolean");
-    w->thinks = !json_is_false(thinking);
+    w->thinks = !json_is_false(json_member(w->chat->variables, "thinking"));
     if (!w->thinks || json_is_null(effort))
         return true;
     const char *text = !effort || chat_is_text(effort, "max") ? EFFORT("max")
@@ -386,8 +381,8 @@ static bool render(prompt_pieces *out, const builtin_chat *chat, kaon_error *err
 }
 
 const builtin_format kimi_k3_format = {
-    .controls = {K3_OPEN, K3_CLOSE, K3_SEP, END_OF_MESSAGE},
-    .markup = K3_OPEN K3_CLOSE K3_SEP END_OF_MESSAGE,
+    .controls = {K3_OPEN, K3_CLOSE, K3_SEP, K3_END_OF_MESSAGE},
+    .markup = K3_OPEN K3_CLOSE K3_SEP K3_END_OF_MESSAGE,
     .thinking_switch = "thinking",
     .effort_variable = "thinking_effort",
     .efforts = {"low", "high", "max"},

@@ -101,7 +101,7 @@ bool chat_check_tools(const json_t *tools, kaon_error *err) {
 }
 
 /* Null means absent, and templates ask `'tool_calls' in message`. */
-static json_t *copy_without_nulls(const json_t *object) {
+json_t *chat_copy_without_nulls(const json_t *object) {
     json_t *copy = json_object(), *member;
     const char *key;
     json_object_foreach((json_t *)object, key, member) {
@@ -355,7 +355,7 @@ static bool add_message(json_t *messages, const json_t *given, chat_tools *tools
                         kaon_error *err) {
     if (!json_is_object(given))
         return wrong_kind(given, "an object", err);
-    json_t *message = copy_without_nulls(given);
+    json_t *message = chat_copy_without_nulls(given);
     json_array_append_new(messages, message);
     return normalize_role(message, err) && check_content(json_member(given, "content"), err) &&
            (shape == CHAT_JOINED ? join_content(message, tools, err)

@@ -16,6 +16,7 @@ json_t *chat_normalize_messages(const json_t *messages, chat_tools *tools, chat_
 /* NULL and null are no tools. */
 bool chat_check_tools(const json_t *tools, kaon_error *err);
 
+json_t *chat_copy_without_nulls(const json_t *object);
 bool chat_is_text(const json_t *value, const char *text);
 bool chat_has_role(const json_t *message, const char *role);
 /* The contents of normalised messages as one new string, with a blank line between them. */

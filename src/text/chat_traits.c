@@ -1,7 +1,6 @@
 #include "text/chat_traits.h"
 
 #include "base/memory.h"
-#include "text/chat_messages.h"
 #include "text/chat_thinking.h"
 #include "text/reply/markup.h"
 
@@ -235,21 +234,6 @@ void chat_traits_probe(chat_traits *traits, const jinja_template *t, const json_
     }
     json_decref(p.texts);
     json_decref(common);
-}
-
-chat_traits chat_traits_of(const builtin_format *format, const json_t *default_kwargs) {
-    chat_traits traits = {.turns = {-1, -1}, .effort_variable = format->effort_variable};
-    for (int i = 0; i < N_SWITCHES; i++)
-        traits.reads_switch[i] = strcmp(chat_switches[i], format->thinking_switch) == 0;
-    for (int i = 0; i < N_EFFORTS; i++)
-        for (const char *const *effort = format->efforts; *effort; effort++)
-            traits.takes_effort[i] |= strcmp(chat_efforts[i], *effort) == 0;
-    json_t *defaults = json_object();
-    chat_add_kwargs(defaults, default_kwargs, &traits);
-    traits.thinking_is_off = json_is_false(json_member(defaults, format->thinking_switch)) ||
-                             chat_is_text(json_member(defaults, "reasoning_effort"), "none");
-    json_decref(defaults);
-    return traits;
 }
 
 void chat_traits_free(chat_traits *traits) {

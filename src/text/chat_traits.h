@@ -1,6 +1,7 @@
 /* What a template does, found by rendering small chats with it. */
 #pragma once
-#include "text/chat_builtin.h"
+#include "text/chat.h"
+#include "text/jinja/jinja.h"
 
 enum { N_EFFORTS = 7, N_SWITCHES = 2 };
 extern const char *const chat_efforts[N_EFFORTS];   /* from none to max */
@@ -31,6 +32,4 @@ typedef struct {
 /* `variables` are those of every rendering. Without a tokenizer, no tokens are found. */
 void chat_traits_probe(chat_traits *traits, const jinja_template *t, const json_t *variables,
                        const tokenizer *tokens);
-/* A built-in format states its own. */
-chat_traits chat_traits_of(const builtin_format *format, const json_t *default_kwargs);
 void chat_traits_free(chat_traits *traits);

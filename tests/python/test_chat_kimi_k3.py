@@ -123,6 +123,8 @@ EFFORTS = [
     ({"kwargs": {"reasoning_effort": "medium"}}, "high"),
     ({"kwargs": {"reasoning_effort": "none"}}, None),
     ({"kwargs": {"thinking_effort": "low"}, "effort": "max"}, "low"),
+    ({"kwargs": {"thinking": None, "enable_thinking": False}}, None),
+    ({"kwargs": {"thinking": None}, "effort": "none"}, None),
     ({"defaults": OFF}, None),
     ({"defaults": OFF, "effort": "low"}, "low"),
     ({"defaults": OFF, "kwargs": {"thinking": True}}, "max"),
@@ -238,7 +240,8 @@ KWARGS = "chat_template_kwargs"
 CALLING = said("assistant", "", tool_calls=[call("f")])
 REFUSALS = [
     ({"kwargs": {"thinking_effort": "medium"}}, KWARGS, 'must be low, high or max, not "medium"'),
-    ({"kwargs": {"thinking": "no"}}, KWARGS, "thinking must be a boolean"),
+    ({"kwargs": {"thinking": "no"}}, KWARGS, "thinking must be"),
+    ({"kwargs": {"enable_thinking": "false"}}, KWARGS, "enable_thinking must be"),
     ({"kwargs": {"reasoning_effort": "lots"}}, KWARGS, 'not "lots"'),
     ({"kwargs": {"tool_choice": 1}}, KWARGS, "auto, none or required, not an integer"),
     ({"kwargs": {"response_format": {"type": "json_schema"}}}, KWARGS, "with its schema"),

@@ -105,6 +105,16 @@ def test_the_model_is_told_what_is_demanded(server, prompt_of, decode, native, c
     assert prompt_of(RESPONSES, input=chat_so_far, max_output_tokens=1, **responses) == wanted
 
 
+def test_kwargs_outrank_the_requests_schema_unless_they_are_null(server, decode):
+    def shown(variable):
+        body = DEMANDS[2][1] | {"chat_template_kwargs": {"response_format": variable}}
+        return decode(server.ask("/tokenize", messages=HI, **body)["tokens"])
+
+    assert '"X":' in shown(None)
+    other = shown({"type": "json_schema", "json_schema": {"schema": {"title": "other"}}})
+    assert '{"title":"other"}' in other and '"X":' not in other
+
+
 def test_a_prefill_is_continued(server):
     chat = [said("user", "[[ is blue.]]"), said("assistant", "The sky")]
     assert server.ask(MESSAGES, messages=chat, max_tokens=50)["content"] == [

@@ -17,5 +17,6 @@
 #define K3_OPEN "<|open|>"
 #define K3_CLOSE "<|close|>"
 #define K3_SEP "<|sep|>"
+#define K3_END_OF_MESSAGE "<|end_of_msg|>"
 #define K3_START(name) K3_OPEN name K3_SEP
 #define K3_END(name) K3_CLOSE name K3_SEP
