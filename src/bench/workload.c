@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <string.h>
 
 enum { MAX_REPAIRS = 10, MAX_THREADS = 32, BYTES_PER_TOKEN = 16 };
 
@@ -37,22 +38,38 @@ bool workload_count_tokens(const tokenizer *t, const buffer *text, int32_t *coun
     return ok;
 }
 
-static bool apply_template(const chat_renderer *chat, buffer *text, kaon_error *err) {
+/* `ids` may be NULL. */
+static bool apply_template(const chat_renderer *chat, buffer *text, token_list *ids, kaon_error *err) {
     json_t *messages = json_pack("[{ss ss%}]", "role", "user", "content", text->data, text->len);
     buffer_truncate(text, 0);
+    chat_input input = {.messages = messages, .add_generation_prompt = true};
     bool ok =
-        chat_render_text(chat, text, &(chat_input){.messages = messages, .add_generation_prompt = true}, err);
+        ids ? chat_render_prompt(chat, ids, text, &input, err) : chat_render_text(chat, text, &input, err);
     json_decref(messages);
     return ok;
 }
 
-static bool measure_template(const workload_options *options, int32_t *template_len, kaon_error *err) {
+/* Prompts are sent as text, which must give the chat's ids. A format that is tokenized in pieces need not. */
+static bool count_shortest_chat(const workload_options *options, int32_t *count, kaon_error *err) {
     buffer text = {0};
+    token_list of_chat = {0}, of_text = {0};
     buffer_puts(&text, "a");
-    int32_t count = 1;
-    bool ok = !options->chat || (apply_template(options->chat, &text, err) &&
-                                 workload_count_tokens(options->tokenizer, &text, &count, err));
+    bool ok = apply_template(options->chat, &text, &of_chat, err) &&
+              tokenizer_encode(options->tokenizer, &of_text, text.data, text.len, false, err);
+    if (ok && (of_chat.n != of_text.n ||
+               (of_chat.n && memcmp(of_chat.ids, of_text.ids, of_chat.n * sizeof *of_chat.ids) != 0)))
+        ok = refuse(err, "prompts are sent as text, and the text of a chat in this format has other tokens "
+                         "than the chat; give a --chat-template");
+    *count = of_text.n;
     buffer_free(&text);
+    token_list_free(&of_chat);
+    token_list_free(&of_text);
+    return ok;
+}
+
+static bool measure_template(const workload_options *options, int32_t *template_len, kaon_error *err) {
+    int32_t count = 1;
+    bool ok = !options->chat || count_shortest_chat(options, &count, err);
     *template_len = count - 1;
     return ok && (*template_len < options->input_len ||
                   refuse(err, "the chat template alone takes %d tokens, and the input length is %d",
@@ -83,7 +100,7 @@ static bool build_text(const workload_options *options, workload_prompt *p, int3
     }
     p->input_len = ids.n;
     token_list_free(&ids);
-    return ok && (!options->chat || (apply_template(options->chat, &p->text, err) &&
+    return ok && (!options->chat || (apply_template(options->chat, &p->text, NULL, err) &&
                                      workload_count_tokens(t, &p->text, &p->input_len, err)));
 }
 

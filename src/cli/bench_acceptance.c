@@ -179,6 +179,9 @@ static json_t *template_variables(const kaon_options *o, bool thinks) {
     const char *defaults = o->default_chat_template_kwargs;
     json_t *variables = defaults ? json_loads(defaults, JSON_ALLOW_NUL, NULL) : json_object();
     json_object_set_new(variables, "enable_thinking", json_boolean(thinks));
+    /* Where a format reads the switch by this name, it would outrank the other. */
+    if (json_object_get(variables, "thinking"))
+        json_object_set_new(variables, "thinking", json_boolean(thinks));
     return variables;
 }
 
