@@ -6,7 +6,7 @@ import random
 
 import pytest
 from families import GLM
-from rendering import TEXTS, random_chat
+from rendering import TEXTS, random_chat, said
 from test_chat import reference_prompt, render_cases
 from test_tokenizer import LLAMA3_PATTERN, random_texts, split_by, train
 from tokenizers import AddedToken, Regex, Tokenizer, processors
@@ -50,3 +50,9 @@ def test_text_and_ids_under_every_setting(build_dir, shared, folder):
         assert answer.get("text") == text
         assert answer["ids"] == reference.encode(text)
     assert any(answer["ids"] != merging.encode(answer["text"]).ids for answer in answers)
+
+
+def test_turns_open_with_their_own_tokens(build_dir, folder):
+    [answer] = render_cases(build_dir, [{"messages": [said("user", "Hi")]}], folder=folder, tokenize=True)
+    made = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert answer["turns"] == [made.token_to_id(name) for name in ("<|user|>", "<|assistant|>")]

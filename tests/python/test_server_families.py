@@ -177,3 +177,34 @@ def test_results_get_the_ids_of_their_calls(start):
     for index, text in enumerate("ABCD"):
         assert f"For functions.clock:{index}:\n{text}" in s.last_prompt()
     assert "For stray:\nE" in s.last_prompt()
+
+
+@EVERY
+@pytest.mark.parametrize("text", ["", "On it."])
+def test_the_turn_after_the_calls_reuses_the_prompt_and_the_reply(start, name, text):
+    s = start(name)
+    messages = say(s.write(text, CALLS))
+
+    def assert_reused(n_cached, n_before):
+        """The scripted model has no state to keep, so it reuses whole pages. The last token never ran."""
+        assert n_cached >= (n_before - 1) // 64 * 64 > 0
+
+    first = ask(s.client, messages, tools=TOOLS)
+    second = ask(s.client, [*messages, first.message, *first.results("a", "b")], tools=TOOLS)
+    assert_reused(second.usage.prompt_tokens_details.cached_tokens, first.usage.total_tokens)
+
+    request = {"tools": messaging.TOOLS, "thinking": {"type": "adaptive"}, "max_tokens": 999}
+    request["system"] = f"Unlike the others {text}"
+    first = s.server.ask("/v1/messages", messages=messages, **request)
+    results = [{"type": "tool_result", "tool_use_id": b["id"], "content": "a"} for b in first["content"][-2:]]
+    history = [*messages, {"role": "assistant", "content": first["content"]}, user(results)]
+    second = s.server.ask("/v1/messages", messages=history, **request)
+    n_before = sum(first["usage"][f"{kind}_tokens"] for kind in ("input", "cache_read_input", "output"))
+    assert_reused(second["usage"]["cache_read_input_tokens"], n_before)
+
+    request = {"tools": [{"type": "function"} | t["function"] for t in TOOLS], "instructions": f"Also {text}"}
+    first = s.server.ask("/v1/responses", input=messages, **request)
+    calls = first["output"][-2:]
+    results = [{"type": "function_call_output", "call_id": c["call_id"], "output": "a"} for c in calls]
+    second = s.server.ask("/v1/responses", input=[*messages, *first["output"], *results], **request)
+    assert_reused(second["usage"]["input_tokens_details"]["cached_tokens"], first["usage"]["total_tokens"])
