@@ -109,6 +109,9 @@ static void count_part(binder *b, weight_role role, const matrix_part *part, int
     int64_t values = (int64_t)part->rows * cols;
     /* The GPU holds every wide format as BF16. */
     int64_t bytes = format == UNSCALED && b->kind == DEVICE_CUDA ? 2 * values : loaded_bytes(part, cols);
+    /* A dense matrix's stored block scales are left out: they add 0.02 %. */
+    if (part->type == DT_FP8 && part->online == UNSCALED && role != WEIGHT_ROUTED)
+        bytes = values;
     c->bytes += bytes;
     if (role == WEIGHT_HEAD) {
         c->head_bytes += bytes;

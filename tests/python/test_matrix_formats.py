@@ -137,7 +137,7 @@ def test_block_fp8_is_widened_first_or_passes_through(bind, online):
     converts = online in ("ptpc_fp8", "mxfp4")
     assert_same_bits(bound.weights, WEIGHTS[online](values) if converts else values)
     assert_same_bits(bound.inputs, INPUTS[online](inputs) if converts else inputs)
-    assert bound.n_bytes == bytes_in(online if converts else "per_block_fp8", 130, 160)
+    assert bound.n_bytes == (bytes_in(online, 130, 160) if converts else 130 * 160)
 
 
 @pytest.mark.parametrize("online", ["ptpc_fp8", "mxfp4"])

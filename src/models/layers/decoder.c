@@ -50,6 +50,7 @@ static void bind_activations(decoder *m, binder *b) {
     m->scratch = decoder_layer_bind_scratch(b, c);
     m->picked = bind_rows(b, ROWS_PLAIN, outputs, c->hidden);
     m->head_input = bind_rows(b, ROWS_INPUT, outputs, c->hidden);
+    m->scratch.mixer = mixer_bind_scratch(b, &c->mixer);
     m->base.logits = bind_rows(b, ROWS_LOGITS, outputs, c->vocab_size);
 }
 

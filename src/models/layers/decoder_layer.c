@@ -25,7 +25,6 @@ layer_scratch decoder_layer_bind_scratch(binder *b, const decoder_config *c) {
         s.ffn = ffn_bind_scratch(b, c->inner);
     if (c->moe.n_experts)
         s.moe = moe_bind_scratch(b, &c->moe, c->hidden);
-    s.mixer = mixer_bind_scratch(b, &c->mixer);
     return s;
 }
 

@@ -21,6 +21,7 @@ typedef struct {
 
 decoder_layer decoder_layer_create(layer_kind kind);
 void decoder_layer_bind(decoder_layer *layer, binder *b, const decoder_config *c);
+/* All but the mixer's. */
 layer_scratch decoder_layer_bind_scratch(binder *b, const decoder_config *c);
 /* Adds `pending`, unless it is NULL, to the residual first. Leaves its own last sum pending in s->update. */
 void decoder_layer_forward(device *d, const decoder_layer *layer, const layer_scratch *s, activation *pending,

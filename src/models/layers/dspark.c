@@ -72,6 +72,7 @@ static void bind(drafter *base, binder *b) {
     /* A copy of the target's. */
     bind_skip(b, "embed_tokens.weight");
     h->scratch = decoder_layer_bind_scratch(b, c);
+    h->scratch.mixer = mixer_bind_scratch(b, &c->mixer);
     h->block.seqs = bind_scratch(b, b->sizes.max_seqs * (int64_t)sizeof(step_seq));
     h->block.tokens = bind_scratch(b, table_bytes);
     h->block.positions = bind_scratch(b, table_bytes);
