@@ -59,6 +59,11 @@ static bool find_config(opening *o, kaon_error *err) {
 static bool check_before_download(const opening *o, kaon_error *err) {
     if (o->dummy || folder_exists(o->options->model))
         return true;
+    const char *name = o->options->device;
+    device_kind kind;
+    if (name && strcmp(name, "cuda") == 0 &&
+        !device_choose(&kind, name, deployment_cpu_only(o->options, o->config), err))
+        return false;
     deployment trial;
     bool ok = deployment_read(&trial, o->options, DEVICE_CPU, NULL, o->config, err);
     deployment_free(&trial);
