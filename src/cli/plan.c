@@ -1,5 +1,6 @@
 #include "cli/plan.h"
 
+#include "base/log.h"
 #include "cli/command.h"
 #include "cli/model_files.h"
 #include "engine/model_runner.h"
@@ -33,6 +34,10 @@ static void print_memory(const deployment *p, const ceilings *c) {
     printf("%s on %s (%.1f GiB)\n\n", p->model->family, c->name, to_gib(c->memory_bytes));
     int64_t weights = p->weights.bytes + p->draft_weights.bytes;
     printf("weights              %10.2f GiB\n", to_gib(weights));
+    const weight_counts *w = &p->weights;
+    if (w->expert_bytes)
+        printf("  read for one token %10.2f GiB\n",
+               to_gib(w->body_bytes + w->head_bytes + llround(w->chosen_share * (double)w->expert_bytes)));
     printf("activations          %10.2f GiB\n", to_gib(deployment_fixed_bytes(p) - weights));
     printf("KV for each token    %10.2f KiB\n", (double)p->layout.page_bytes / PAGE_TOKENS / (1 << 10));
     printf("state of a sequence  %10.2f MiB\n", (double)p->layout.slot_bytes / (1 << 20));
@@ -132,6 +137,9 @@ static bool plan(const kaon_options *options, const void *settings, kaon_error *
     if (ok) {
         ceilings c = kind == DEVICE_CPU ? cpu_ceilings(p.threads) : *gpu_ceilings(own->gpu);
         int64_t left = c.memory_bytes - deployment_fixed_bytes(&p);
+        const char *lacking = kind == DEVICE_CUDA ? deployment_cpu_only(options, config) : NULL;
+        if (lacking)
+            log_warning("this plan is for a GPU, and the CUDA back end does not run %s yet", lacking);
         print_memory(&p, &c);
         ok = deployment_fit(&p, model_runner_pool_budget(&p, c.memory_bytes, c.memory_bytes, left), err);
         if (ok)

@@ -5,6 +5,8 @@
 #include "engine/speculation.h"
 #include "models/model.h"
 
+enum { MOST_PAGES = INT32_MAX / PAGE_TOKENS }; /* a selection names any token of the pool in 32 bits */
+
 typedef struct {
     device_kind kind;
     model *model;
@@ -26,6 +28,11 @@ typedef struct {
     bool ignores_index_type;
 } deployment;
 
+/* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */
+static inline int32_t slack_tokens(const step_limits *l) {
+    return l->n_drafts ? 3 * (l->n_drafts + 1) : 0;
+}
+
 /* NULL, or what the model or the options need that the CUDA back end lacks. */
 const char *deployment_cpu_only(const kaon_options *options, const json_t *config);
 
@@ -45,6 +52,9 @@ bool deployment_load(deployment *p, device *d, kaon_error *err);
 
 /* Weights, activations and the sampler's tables. */
 int64_t deployment_fixed_bytes(const deployment *p);
+
+/* deployment_pool.c */
+
 /* Sizes the pool, given the bytes that are left for it. */
 bool deployment_fit(deployment *p, int64_t pool_bytes, kaon_error *err);
 /* How many tokens fit beside the slots of this many sequences. */

@@ -63,12 +63,13 @@ static double head_seconds(const weight_counts *w, const ceilings *c, double n_r
 
 /* One sequence's rows read each key once between them. At best they also choose the same keys. */
 static double cache_seconds(const cache_costs *costs, const ceilings *c, int32_t n_rows, double context) {
-    double n_chosen = fmin(context, costs->top_k);
-    double page_bytes =
-        (double)costs->dense.page_bytes * context + (double)costs->sparse.page_bytes * n_chosen;
+    double n_chosen = fmin(context, costs->top_k), n_scored = context > costs->top_k ? context : 0;
+    double page_bytes = (double)costs->dense.page_bytes * context +
+                        (double)costs->sparse.page_bytes * n_chosen +
+                        (double)costs->index_page_bytes * n_scored;
     double flops =
         (double)costs->dense.decode_flops * context + (double)costs->sparse.decode_flops * n_chosen;
-    double index_flops = context > costs->top_k ? (double)costs->index_flops * context : 0;
+    double index_flops = (double)costs->index_flops * n_scored;
     return 2 * (double)costs->state_bytes / c->read_bytes_per_second +
            fmax(page_bytes / PAGE_TOKENS / c->read_bytes_per_second,
                 n_rows * (flops / c->bf16_flops + index_flops / c->fp8_flops));
@@ -77,10 +78,14 @@ static double cache_seconds(const cache_costs *costs, const ceilings *c, int32_t
 static double draft_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context) {
     int32_t n_drafts = p->limits.n_drafts;
     int32_t n_passes = p->drafter->drafts_a_block ? 1 : n_drafts, n_rows = n_drafts / n_passes;
-    double pass = body_seconds(&p->draft_weights, c, n_seqs * n_rows) +
-                  head_seconds(&p->weights, c, n_seqs * n_rows) +
-                  n_seqs * cache_seconds(&p->layout.costs, c, n_rows, context);
-    return n_passes * pass + n_drafts * head_seconds(&p->draft_weights, c, n_seqs);
+    cache_costs first = p->layout.costs, later = first;
+    if (p->drafter->selects_once)
+        later.index_page_bytes = later.index_flops = 0;
+    double products =
+        body_seconds(&p->draft_weights, c, n_seqs * n_rows) + head_seconds(&p->weights, c, n_seqs * n_rows);
+    double caches = cache_seconds(&first, c, n_rows, context) +
+                    (n_passes - 1) * cache_seconds(&later, c, n_rows, context);
+    return n_passes * products + n_seqs * caches + n_drafts * head_seconds(&p->draft_weights, c, n_seqs);
 }
 
 double floor_decode_seconds(const deployment *p, const ceilings *c, int32_t n_seqs, int32_t context) {

@@ -11,9 +11,9 @@ typedef struct {
 /* For floors, summed over the layers. */
 typedef struct {
     int64_t state_bytes;   /* the recurrent state alone */
-    attention_cost dense;  /* over every key; the indexers' bytes count here */
+    attention_cost dense;  /* over every key */
     attention_cost sparse; /* over `top_k` keys at most */
-    int64_t index_flops;
+    int64_t index_page_bytes, index_flops;
     int32_t top_k; /* 0 without an indexer */
 } cache_costs;
 
@@ -36,8 +36,9 @@ typedef struct {
     /* Folds the slot's first n_records into its states. */
     void (*fold_records)(model *m, device *d, char *slot, int32_t n_records);
     void (*free)(model *m);
-    /* The family's own multi-token-prediction head, if it has one. */
-    drafter *(*create_mtp)(model *m, kaon_error *err);
+    /* The family's own multi-token-prediction head, if it has one. One that is kept apart need not be in the
+     * config. */
+    drafter *(*create_mtp)(model *m, bool is_apart, kaon_error *err);
     /* A block drafter, from the config of its own checkpoint. */
     drafter *(*create_dspark)(model *m, const json_t *config, kaon_error *err);
 } model_ops;
@@ -60,6 +61,7 @@ struct drafter {
     void (*draft)(drafter *dr, device *d, const step_tables *t, int32_t n_drafts);
     void (*free)(drafter *dr);
     bool drafts_a_block; /* in one pass, where others take one for each draft */
+    bool selects_once;   /* only its first pass runs an indexer */
     bool has_confidence; /* it can fill t->confidences */
 };
 

@@ -1,4 +1,4 @@
-/* drive_bind FOLDER [DEVICE [METHOD]]
+/* drive_bind FOLDER [DEVICE [METHOD [DRAFT_FOLDER]]]
  * Checks a checkpoint as a start would, without loading it, and prints how many values its products hold.
  * With no DEVICE that is a start on the GPU with the MTP head. */
 #include "base/log.h"
@@ -22,6 +22,7 @@ int main(int argc, char **argv) {
     kaon_options options;
     kaon_options_init(&options);
     options.method = argc == 2 ? "mtp" : argv[3];
+    options.draft_model = argc > 4 ? argv[4] : NULL;
     device_kind kind = argc > 2 && strcmp(argv[2], "cpu") == 0 ? DEVICE_CPU : DEVICE_CUDA;
     kaon_error err;
     deployment p = {0};

@@ -67,12 +67,16 @@ def dspark_shapes(c):
     return {name + ".weight": shape for name, shape in modules.items()} | {"confidence_head.proj.bias": [1]}
 
 
-def write_dspark(folder, target):
+def write_dspark(folder, target, **changes):
     text = text_config(target)
-    config = DSPARK | {
-        "hidden_size": text["hidden_size"],
-        "target_num_hidden_layers": text["num_hidden_layers"],
-    }
+    config = (
+        DSPARK
+        | changes
+        | {
+            "hidden_size": text["hidden_size"],
+            "target_num_hidden_layers": text["num_hidden_layers"],
+        }
+    )
     seeded = torch.Generator().manual_seed(0)
     tensors = {
         name: torch.normal(float(len(shape) == 1), shape[-1] ** -0.5, shape, generator=seeded).bfloat16()

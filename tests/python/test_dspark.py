@@ -91,7 +91,7 @@ def refusal(build_dir, folder, *flags):
         ({"hidden_size": 64}, "hidden_size is 64, and the target's is 192"),
         ({"draft_vocab_size": 500}, "draft_vocab_size is 500, and the target's is 1000"),
         ({"target_num_hidden_layers": 9}, "trained for a target of 9 layers, and this one has 5"),
-        ({"target_layer_ids": [1, 5]}, "target_layer_ids[1] must be from 0 to 4"),
+        ({"target_layer_ids": [1, 5]}, "target_layer_ids[1] must be an integer from 0 to 4"),
         ({"target_layer_ids": []}, "target_layer_ids must list"),
         ({"target_layer_ids": [1]}, "context_proj.weight has shape"),
         ({"mask_token_id": 1000}, "mask_token_id"),

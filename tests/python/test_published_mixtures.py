@@ -3,8 +3,10 @@
 import json
 import math
 import subprocess
+from contextlib import contextmanager
 
 import pytest
+from drafting import dspark_shapes
 from model_configs import is_glm, with_layers
 from published_tensors import mtp_prefix, stays_f32, tensor_shapes, under, weights
 from serving import PATIENCE_SECONDS
@@ -73,24 +75,35 @@ def real_config(shared):
     return lambda name: json.loads((shared / "models/configs" / name).read_text())
 
 
+@contextmanager
+def sparse_checkpoint(folder, config, headers):
+    files, end = {}, 0
+    for name, entry in headers.items():
+        files[name] = f"model-{end // SHARD_BYTES}.safetensors"
+        end += stored_bytes(entry)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    paths = write_sparse(folder, headers, files.get)
+    try:
+        yield
+    finally:
+        for path in paths:
+            path.unlink()
+
+
+def run_bind(build_dir, folder, *drafter):
+    command = [build_dir / "drive_bind", folder, "cpu", *drafter]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+
+
 @pytest.fixture
 def bind(build_dir, tmp_path):
     """Checks the tensors against the config, with the MTP head if the family has one."""
 
     def check(config, headers):
-        files, end = {}, 0
-        for name, entry in headers.items():
-            files[name] = f"model-{end // SHARD_BYTES}.safetensors"
-            end += stored_bytes(entry)
-        (tmp_path / "config.json").write_text(json.dumps(config))
         method = ["mtp"] if is_glm(config) or "mtp.fc.weight" in headers else []
-        command = [build_dir / "drive_bind", tmp_path, "cpu", *method]
-        paths = write_sparse(tmp_path, headers, files.get)
-        try:
-            return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
-        finally:
-            for path in paths:
-                path.unlink()
+        with sparse_checkpoint(tmp_path, config, headers):
+            return run_bind(build_dir, tmp_path, *method)
 
     return check
 
@@ -106,6 +119,20 @@ def test_kimi_k3(bind, real_config):
     headers = published_headers(config, "mxfp4") | k3_vision_headers(config["vision_config"])
     assert (len(headers), total_bytes(headers)) == (497_220, 1_560_860_324_864)
     assert_bound(bind(config, headers), headers)
+
+
+def test_the_dspark_draft(build_dir, real_config, tmp_path):
+    """Its target is the real one with only two experts, which the draft never sees."""
+    target, draft = real_config("Kimi-K3.json"), real_config("Kimi-K3-DSpark.reconstructed.json")
+    target["text_config"] |= {"num_experts": 2, "num_experts_per_token": 2}
+    headers = {name: header("BF16", *shape) for name, shape in dspark_shapes(draft).items()}
+    assert (len(headers), round(total_bytes(headers) / 1e9, 2)) == (68, 7.12)
+    with (
+        sparse_checkpoint(tmp_path / "k3", target, published_headers(target, "mxfp4")),
+        sparse_checkpoint(tmp_path / "draft", draft, headers),
+    ):
+        result = run_bind(build_dir, tmp_path / "k3", "dspark", tmp_path / "draft")
+    assert result.returncode == 0, result.stderr
 
 
 def test_kimi_linear(bind, real_config):

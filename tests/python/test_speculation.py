@@ -324,7 +324,7 @@ LENGTH, RATE = "--spec-decode-acceptance-length", "--spec-decode-acceptance-rate
         (mtp(8), "from 1 to 7"),
         (as_json(num_speculative_tokens=0), "num_speculative_tokens"),
         (as_json(num_speculative_tokens=8), "num_speculative_tokens"),
-        (("--method", "eagle3"), "only mtp is supported"),
+        (("--method", "eagle3"), "only mtp and dspark are supported"),
         (("--num-speculative-tokens", 3), "--num-speculative-tokens needs a method"),
         (("--draft-model", "."), "--draft-model needs a method"),
         ((LENGTH, 2), f"{LENGTH} needs a method"),

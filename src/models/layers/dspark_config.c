@@ -11,7 +11,8 @@ static bool read_taps(dspark_config *c, const json_t *config, kaon_error *err) {
         const json_t *id = json_array_get(list, (size_t)i);
         if (!json_is_integer(id) || json_integer_value(id) < 0 ||
             json_integer_value(id) >= c->n_target_layers)
-            return refuse(err, "target_layer_ids[%d] must be from 0 to %d", i, c->n_target_layers - 1);
+            return refuse(err, "target_layer_ids[%d] must be an integer from 0 to %d", i,
+                          c->n_target_layers - 1);
         c->tapped_layers[i] = (int32_t)json_integer_value(id);
     }
     return true;

@@ -24,7 +24,7 @@ void indexer_declare_cache(indexer_block *block, const indexer_config *c, const 
                                 .cache_type = layout->index_type,
                                 .page_offset = layout->page_bytes};
     layout->page_bytes += round_up_i64(bytes, CACHE_ALIGNMENT);
-    layout->costs.dense.page_bytes += bytes;
+    layout->costs.index_page_bytes += bytes;
     layout->costs.index_flops += (int64_t)2 * c->n_heads * c->head_dim;
     layout->costs.top_k = c->top_k;
 }

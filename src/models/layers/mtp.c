@@ -85,19 +85,21 @@ static void free_head(drafter *base) {
     free(base);
 }
 
-drafter *mtp_create(model *target, kaon_error *err) {
+drafter *mtp_create(model *target, bool is_apart, kaon_error *err) {
     const decoder *m = (const decoder *)target;
     if (!target->draft_prefix) {
         error_set(err, KAON_INVALID, "method", "--method mtp: %s models have no MTP head", target->family);
         return NULL;
     }
-    if (m->config.mtp.n_layers != 1) {
-        error_set(err, KAON_INVALID, "", "the config has %d MTP layers, and speculation needs one",
+    if (!is_apart && m->config.mtp.n_layers != 1) {
+        error_set(err, KAON_INVALID, "",
+                  "the config has %d MTP layers, and speculation needs one, or a --draft-model that has it",
                   m->config.mtp.n_layers);
         return NULL;
     }
     mtp_head *h = xcalloc(1, sizeof *h);
-    h->base = (drafter){declare_caches, bind, draft, .free = free_head};
+    h->base = (drafter){declare_caches, bind, draft, .free = free_head,
+                        .selects_once = m->config.mtp.shares_selection};
     h->target = m;
     h->layer = decoder_layer_create(m->config.mtp.kind);
     return &h->base;

@@ -4,4 +4,4 @@
 #pragma once
 #include "models/layers/decoder.h"
 
-drafter *mtp_create(model *target, kaon_error *err);
+drafter *mtp_create(model *target, bool is_apart, kaon_error *err);

@@ -1,0 +1,103 @@
+"""`kaon plan` on the real configs of the families with experts, against the bytes of their fact sheets."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from serving import PATIENCE_SECONDS
+
+K3, GLM, QWEN = "Kimi-K3", "glm-5.2-fp8.reconstructed", "Qwen3.5-35B-A3B"
+MTP2 = ("--method", "mtp", "--num-speculative-tokens", 2)
+FP8_CACHE = ("--kv-cache-dtype", "fp8")
+UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+H200_BYTES_PER_MS = 4.54e9
+MILLION = 1_000_000
+
+
+class Plan:
+    def __init__(self, done):
+        self.log = done.stderr
+        sizes = re.findall(r"^ *(\w[\w ]*?) +([\d.]+) (.iB)$", done.stdout, re.MULTILINE)
+        self.bytes = {name: float(size) * UNITS[unit] for name, size, unit in sizes}
+        rates = re.findall(r"^ +(\d+) +[\d.]+ +(\d+)$", done.stdout, re.MULTILINE)
+        steps = re.findall(r"^ +(\d+) +([\d.]+) +\d+$", done.stdout, re.MULTILINE)
+        # Of the two columns, the one with more digits.
+        self.step_bytes = {
+            int(n): H200_BYTES_PER_MS
+            * (1e3 * int(n) / int(rate) if int(rate) > 100 * float(ms) else float(ms))
+            for (n, rate), (_, ms) in zip(rates, steps, strict=True)
+        }
+
+
+@pytest.fixture
+def folder_of(shared, tmp_path):
+    def make(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "config.json").write_text((shared / f"models/configs/{name}.json").read_text())
+        return tmp_path / name
+
+    return make
+
+
+@pytest.fixture
+def plan(build_dir, folder_of):
+    def run(name, *flags, **overrides):
+        words = build_dir / "kaon", "plan", folder_of(name), "--gpu", "h200", *flags
+        command = [*map(str, words), "--hf-overrides", json.dumps(overrides)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+        assert done.returncode == 0 or "too little memory" in done.stderr, done.stderr
+        return Plan(done)
+
+    return run
+
+
+def test_k3_and_its_draft(plan, folder_of):
+    alone = plan(K3)
+    assert "the CUDA back end does not run mixtures of experts" in alone.log
+    convolutions = 69 * 3 * 12288 * 4 * 4  # the plan counts only matrices
+    assert alone.bytes["read for one token"] + convolutions == pytest.approx(137.0e9, abs=0.05e9)
+    assert alone.bytes["KV for each token"] == 27_648
+    # Beside the state, a slot has 12 records of a key, a value and a decay, and 4 inputs of the convolution.
+    assert alone.bytes["state of a sequence"] == 414 * 2**20 + 69 * 12288 * 3 * 4 * (12 + 4)
+    drafting = plan(
+        K3, *FP8_CACHE, "--method", "dspark", "--draft-model", folder_of("Kimi-K3-DSpark.reconstructed")
+    )
+    assert drafting.bytes["KV for each token"] == pytest.approx(13_824 + 5 * 576, abs=6)
+    copied_embedding = 163840 * 7168 * 2
+    assert drafting.bytes["weights"] - alone.bytes["weights"] == pytest.approx(
+        7.12e9 - copied_embedding, abs=0.016e9
+    )
+
+
+def test_a_slice_of_k3_reads_the_experts_that_its_rows_touch(plan):
+    steps = plan(K3, "--context", 1, text_config={"num_hidden_layers": 4}).step_bytes
+    dense = 3 * 887e6 + 464e6 + 3 * 380e6 + 2 * 7168 * (3 * 33792 + 163840)
+    for n, n_experts in {1: 16, 64: 613}.items():
+        states = n * 2 * 3 * 6 * 2**20
+        assert steps[n] == pytest.approx(dense + 3 * n_experts * 17_547_264 + states, rel=0.003)
+
+
+def test_qwen_35b(plan):
+    alone, drafting = plan(QWEN, "--context", 1), plan(QWEN, "--context", 1, "--method", "mtp")
+    assert alone.bytes["read for one token"] == pytest.approx(5.89e9, abs=0.011e9)
+    assert alone.step_bytes[1] == pytest.approx(5.89e9 + 2 * 60 * 2**20, rel=0.002)
+    assert [each.bytes["KV for each token"] for each in (alone, drafting)] == [20 << 10, 22 << 10]
+
+
+@pytest.mark.parametrize(
+    ("flags", "latents", "n_indexers"), [((), 89_856, 21), ((*FP8_CACHE, *MTP2), 45_504, 22)], ids=str
+)
+def test_glms_cache(plan, flags, latents, n_indexers):
+    """An indexer's 132 bytes a token take 192, since each layer's part of a page starts on 4 KiB."""
+    assert plan(GLM, *flags).bytes["KV for each token"] == pytest.approx(latents + n_indexers * 192, abs=6)
+
+
+def test_at_a_long_context_glm_reads_only_index_keys_more(plan):
+    """Eight layers have four indexers. The head has one, which only its first draft runs."""
+    for flags, n_indexers in ((), 4), (MTP2, 5):
+        short, long = (
+            plan(GLM, "--context", context, *flags, num_hidden_layers=8).step_bytes[4]
+            for context in (MILLION // 4, MILLION)
+        )
+        assert long - short == pytest.approx(4 * n_indexers * 132 * 0.75 * MILLION, rel=0.02)
