@@ -46,6 +46,10 @@ def workloads() -> Iterator[tuple[str, list[Request]]]:
     forced = [{"tools": tools, "calls": "required", "thinking": "open", "text": call}]
     yield "reasoning and a call, first sight", forced
     yield "reasoning and a call, again", forced
+    reply = call.replace("<tool_call>", f"{PROSE}\n\n<tool_call>")
+    chosen = [{"tools": [tools[0] | {"strict": True}], "thinking": "open", "text": reply}]
+    yield "text and a strict call, first sight", chosen
+    yield "text and a strict call, again", chosen
 
 
 def main() -> None:

@@ -27,11 +27,12 @@ bool enforce_demands(call *c, const reply_demands *demands, const char *schema_f
         rename_field(err, "budget", budget_field);
         return false;
     }
-    /* Until min_tokens the stop tokens are banned, which could leave nothing of a budget's mask. */
+    /* Until min_tokens the stop tokens are banned, which could leave nothing of a mask. */
     if (g->grammar && g->settings.min_tokens && g->settings.n_stop_tokens)
         return refuse_field(err, "min_tokens",
-                            "min_tokens cannot be combined with both stop_token_ids and a thinking budget");
+                            "min_tokens and stop_token_ids together cannot be combined with a thinking "
+                            "budget or a strict tool");
     return !g->grammar || engine_get_limits(c->service->engine)->forced_length == 0 ||
            refuse(err, "this server forces the acceptance of drafts, so it cannot enforce a schema, a tool "
-                       "choice or a thinking budget");
+                       "choice, a strict tool or a thinking budget");
 }

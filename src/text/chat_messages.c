@@ -82,12 +82,18 @@ static bool check_function(const json_t *item, kaon_error *err) {
            at_place(err, ".function");
 }
 
+static bool check_strict(const json_t *object, kaon_error *err) {
+    const json_t *strict = json_member(object, "strict");
+    return !strict || json_is_boolean(strict) || wrong_kind(strict, "a boolean", err) ||
+           at_place(err, ".strict");
+}
+
 static bool check_tool(const json_t *tool, kaon_error *err) {
-    if (!check_function(tool, err) || !check_depth(tool, err))
+    if (!check_function(tool, err) || !check_depth(tool, err) || !check_strict(tool, err))
         return false;
     const json_t *function = json_member(tool, "function");
     return (check_member(function, "description", JSON_STRING, false, err) &&
-            check_member(function, "parameters", JSON_OBJECT, false, err)) ||
+            check_member(function, "parameters", JSON_OBJECT, false, err) && check_strict(function, err)) ||
            at_place(err, ".function");
 }
 

@@ -19,7 +19,7 @@ typedef struct {
     reply_format format;
     int32_t reasoning_budget; /* tokens; -1 for no limit */
     const json_t *schema; /* of the answer, or NULL. With tools and CALLS_AUTO, calls may take its place */
-    call_demand calls;
+    call_demand calls;    /* under CALLS_AUTO, only tools that say "strict": true are held to their schemas */
     const char *function; /* for CALLS_NAMED */
 } reply_demands;
 

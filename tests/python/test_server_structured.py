@@ -113,6 +113,63 @@ def test_tool_choice_forces_a_call_that_fits_its_schema(client, thinks):
     check_arguments(named)
 
 
+def ask_with_paint(server, path, words, schema=TOOLS[0]["function"]["parameters"], **strict):
+    function = {"name": "paint", **strict}
+    if path == "/v1/responses":
+        tools = [{"type": "function", "parameters": schema} | function]
+        body = {"input": words, "max_output_tokens": 300}
+    else:
+        wrapped = {"type": "function", "function": function | {"parameters": schema}}
+        tools = [wrapped if path == CHAT else function | {"input_schema": schema}]
+        body = {"messages": [user(words)], "max_tokens": 300}
+    return server.post(path, body | {"tools": tools, "temperature": 0})
+
+
+ARGUMENTS_IN = {
+    CHAT: lambda r: [
+        json.loads(c["function"]["arguments"]) for c in r["choices"][0]["message"].get("tool_calls") or []
+    ],
+    "/v1/messages": lambda r: [block["input"] for block in r["content"] if "input" in block],
+    "/v1/responses": lambda r: [json.loads(item["arguments"]) for item in r["output"] if "arguments" in item],
+}
+
+
+@pytest.mark.parametrize("path", ARGUMENTS_IN)
+def test_a_strict_tool_holds_a_call_that_the_model_chooses(trained, path):
+    def calls(words, **strict):
+        return ARGUMENTS_IN[path](ask_with_paint(trained, path, words, **strict).json())
+
+    order = "Call paint with colour=[[green]]"
+    assert calls(order) == [{"colour": "green"}]
+    assert calls(order, strict=True) in ([{"colour": "red"}], [{"colour": "blue"}])
+    assert calls("Hello.", strict=True) == []
+
+
+@pytest.mark.parametrize("path", ARGUMENTS_IN)
+def test_only_an_explicit_strict_refuses_a_keyword(server, path):
+    def answer(**strict):
+        schema = {"type": "object", "properties": {"numbers": UNENFORCEABLE}}
+        return ask_with_paint(server, path, "[[Hm.</think>Hi]]", schema, **strict)
+
+    assert [answer(**s).status_code for s in ({}, {"strict": False}, {"strict": None})] == [200] * 3
+    for strict, words in [(True, "uniqueItems"), ("yes", "strict")]:
+        reply = answer(strict=strict)
+        assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_strict_tool_leaves_valid_replies_alone(client):
+    strict = [{"type": "function", "function": entry["function"] | {"strict": True}} for entry in TOOLS]
+    for words, more in [
+        ("Call paint with colour=[[red]]\nCall paint with colour=[[blue]]", {}),
+        ("Call paint with colour=[[red]]\nCall paint with colour=[[blue]]", {"parallel_tool_calls": False}),
+        ("Repeat this:\nGood morning.", {}),
+    ]:
+        free, bound = (ask(client, [user(words)], **GREEDY, tools=t, **more) for t in (TOOLS, strict))
+        assert (bound.reasoning, bound.content, bound.calls) == (free.reasoning, free.content, free.calls)
+    endless = ask(client, [user("Hello.")], **GREEDY | {"max_tokens": 60}, tools=strict, ignore_eos=True)
+    assert endless.usage.completion_tokens == 60
+
+
 def test_parallel_tool_calls_false_ends_the_reply_after_one(client):
     messages = [user("Call paint with colour=[[red]]\nCall paint with colour=[[blue]]")]
     both = ask(client, messages, **GREEDY, tools=TOOLS)
@@ -148,13 +205,14 @@ def test_a_thinking_budget_ends_the_reasoning_in_each_spelling(client):
 
 def test_a_keyword_is_refused_only_when_it_must_be_enforced(server):
     tools = [tool("pick", numbers=UNENFORCEABLE), tool("ls")]
-    tools[0]["function"]["strict"] = True
+    strict = [{"type": "function", "function": tools[0]["function"] | {"strict": True}}]
     messages = say(reply_text("", "", [("ls", {})]))
     with server.client() as client:
         for choice in ["auto", {"type": "function", "function": {"name": "ls"}}]:
             assert ask(client, messages, tools=tools, tool_choice=choice).parsed_calls == [("ls", {})]
         for param, options in [
             ("tools", {"tools": tools, "tool_choice": "required"}),
+            ("tools", {"tools": strict}),
             ("guided_json", {"guided_json": UNENFORCEABLE}),
             (
                 "response_format",

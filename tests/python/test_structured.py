@@ -108,6 +108,12 @@ def test_masks_stop_after_a_forbidden_draft(ask):
     assert 0 < answer["taken"] < answer["tokens"]
 
 
+@pytest.mark.full
+def test_prose_beside_a_strict_tool_in_a_larger_vocabulary(ask_smollm2):
+    strict = [{"name": "f", "strict": True, "parameters": record()}]
+    assert ask_smollm2(tools=strict, text="So " + xml_call("f") + "So", audit=True)["ends"]
+
+
 def test_a_larger_vocabulary_without_markers(ask_smollm2):
     assert ask_smollm2(schema=text(8, 6), text='"é one\\n"', audit=True)["ends"]
     assert ask_smollm2(schema=STRING, text='"one"', audit=True)["ends"]
@@ -364,21 +370,6 @@ def test_unlisted_arguments_get_their_type_through_a_reference(ask):
     schema = {"$ref": "#/$defs/a", "$defs": {"a": {"additionalProperties": {"enum": ["7"]}}}}
     reply = ask(tools=tools_of(f=schema), function="f", text=xml_call("f", k=7))["reply"]
     assert calls_in(reply) == [["f", '{"k": "7"}']]
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        xml_call("f", a=1, **{"k" * 600: 2}),
-        f'<tool_call>\n{{"name": "f", "arguments": {{"a": 1, "{"k" * 600}": 2}}}}\n</tool_call>',
-    ],
-    ids=["qwen3_coder", "hermes"],
-)
-def test_a_key_too_long_to_read_leaves_its_call_incomplete(ask, call):
-    tools = tools_of(f={"type": "object", "additionalProperties": INTEGER})
-    syntax = "qwen3_coder" if "<function" in call else "hermes"
-    kinds = [kind for kind, _ in ask(tools=tools, function="f", syntax=syntax, text=call)["reply"]["parts"]]
-    assert "call" in kinds and "end" not in kinds
 
 
 def test_calls_are_taken_as_the_templates_write_them(ask):

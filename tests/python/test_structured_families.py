@@ -107,6 +107,8 @@ def test_random_answers_are_valid(start, name, markers):
 def test_a_call_can_be_required_among_an_agents_many_tools(start, syntax):
     tools = tools_of(**{f"f{i}": record(a=STRING, b={"anyOf": [STRING, NULL]}, c={}) for i in range(150)})
     assert start("glm")[0](tools=tools, calls="required", syntax=syntax, text="<tool_call>")["taken"] == 1
+    strict = [tool | {"strict": True} for tool in tools]
+    assert start("glm")[0](tools=strict, syntax=syntax, text="<tool_call>")["taken"] == 1
 
 
 @pytest.mark.full

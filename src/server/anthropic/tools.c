@@ -15,13 +15,15 @@ static bool add_tool(json_t *tools, const json_t *given, kaon_error *err) {
     const json_t *schema = name ? anthropic_require(given, "input_schema", JSON_OBJECT, err) : NULL;
     const json_t *description = json_member(given, "description");
     const json_t *examples = json_member(given, "input_examples");
-    bool is_deferred = false;
+    bool is_deferred = false, is_strict = false;
     if (!schema || !check_type(description, "description", JSON_STRING, err) ||
         !check_type(examples, "input_examples", JSON_ARRAY, err) ||
-        !json_get_bool(given, "defer_loading", &is_deferred, err))
+        !json_get_bool(given, "defer_loading", &is_deferred, err) ||
+        !json_get_bool(given, "strict", &is_strict, err))
         return false;
-    json_t *function = json_pack("{sOsO*sOsO*}", "name", name, "description", description, "parameters",
-                                 schema, "input_examples", examples);
+    json_t *function =
+        json_pack("{sOsO*sOsO*sO*}", "name", name, "description", description, "parameters", schema,
+                  "input_examples", examples, "strict", is_strict ? json_true() : NULL);
     json_array_append_new(tools, json_pack("{sssosO*}", "type", "function", "function", function,
                                            "defer_loading", is_deferred ? json_true() : NULL));
     return true;

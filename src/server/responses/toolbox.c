@@ -89,15 +89,20 @@ static bool add_function(toolbox *box, const json_t *tool, tool_space *space, bo
     tool_identity id = {.space = space->name, .is_custom = is_custom};
     const char *description = NULL;
     json_t *parameters = json_member(tool, "parameters");
+    /* OpenAI takes an absent `strict` as leave to try. Here that would refuse schemas that nobody insisted
+     * on. */
+    bool is_strict = false;
     if (!read_name(tool, &id.name, err) || !json_get_string(tool, "description", &description, err) ||
-        !check_type(parameters, "parameters", JSON_OBJECT, err))
+        !check_type(parameters, "parameters", JSON_OBJECT, err) ||
+        !json_get_bool(tool, "strict", &is_strict, err))
         return false;
     if (find_shown_name(box, id))
         return refuse(err, "the tool \"%.100s\" is declared twice", id.name);
     parameters = is_custom ? custom_parameters(tool, err) : json_incref(parameters);
     if (is_custom && !parameters)
         return false;
-    json_t *function = json_pack("{sO}", "name", give_name(box, id));
+    json_t *function =
+        json_pack("{sO sO*}", "name", give_name(box, id), "strict", is_strict ? json_true() : NULL);
     describe(function, space, description);
     if (parameters)
         json_object_set_new(function, "parameters", parameters);

@@ -116,11 +116,23 @@ static bool is_readable(const call_spelling *s, const char *name) {
     return fits;
 }
 
-/* A call that is not forced may have any arguments, so that no tool's schema is refused for it. */
+static bool is_strict(const json_t *tool) {
+    return json_is_true(json_member(tool, "strict")) ||
+           json_is_true(json_member(json_member(tool, "function"), "strict"));
+}
+
+bool has_strict_tool(const reply_format *format) {
+    for (size_t i = 0; format->syntax.calls && i < json_array_size(format->tools); i++)
+        if (is_strict(json_array_get(format->tools, i)))
+            return true;
+    return false;
+}
+
+/* A call that is neither forced nor strict may have any arguments, so its tool's schema is never refused. */
 bool list_callables(reply_builder *b) {
     const reply_demands *d = b->demands;
-    int32_t arguments = NO_RULE;
-    if (d->calls == CALLS_AUTO && !compile_arguments(b, &arguments, NULL))
+    int32_t any_arguments = NO_RULE;
+    if (d->calls == CALLS_AUTO && !compile_arguments(b, &any_arguments, NULL))
         return builder_blame(b, "tools");
     for (size_t i = 0; i < json_array_size(d->format.tools); i++) {
         const json_t *tool = json_array_get(d->format.tools, i);
@@ -133,7 +145,8 @@ bool list_callables(reply_builder *b) {
         if (!is_readable(spelling_of(b), name) ||
             tool_find(d->format.tools, (span){name, strlen(name)}) != function)
             continue;
-        if (d->calls != CALLS_AUTO && !compile_arguments(b, &arguments, function))
+        int32_t arguments = any_arguments;
+        if ((d->calls != CALLS_AUTO || is_strict(tool)) && !compile_arguments(b, &arguments, function))
             return builder_blame_tool(b, name);
         APPEND(b->callables, (callable){name, arguments});
     }
@@ -153,22 +166,25 @@ static int32_t add_index(reply_builder *b) {
     return rules_add_parent(b->rules, RULE_SEQUENCE, RULES_OF(number, add_markup(b, s->after_index)));
 }
 
-static int32_t add_call(reply_builder *b) {
+static int32_t add_body(reply_builder *b, const char *before_name) {
     const call_spelling *s = spelling_of(b);
     int32_t names = rules_add(b->rules, RULE_WORDS), index = add_index(b);
     for (int32_t i = 0; i < b->callables.n; i++) {
         const callable *f = &b->callables.at[i];
         buffer head = {0};
-        buffer_puts(&head, s->before_name);
+        buffer_puts(&head, before_name);
         s->spell_name(&head, f->name, strlen(f->name));
         buffer_puts(&head, s->after_name);
         rules_add_word(b->rules, names, head.data, head.len,
                        rules_add_parent(b->rules, RULE_SEQUENCE, RULES_OF(index, f->arguments)));
         buffer_free(&head);
     }
-    int32_t open = add_markup(b, b->calls->open), tail = add_markup(b, s->after_arguments);
-    return rules_add_parent(b->rules, RULE_SEQUENCE,
-                            RULES_OF(open, names, tail, add_markup(b, b->calls->close)));
+    return rules_add_parent(b->rules, RULE_SEQUENCE, RULES_OF(names, add_markup(b, s->after_arguments)));
+}
+
+static int32_t add_call(reply_builder *b) {
+    int32_t open = add_markup(b, b->calls->open), body = add_body(b, spelling_of(b)->before_name);
+    return rules_add_parent(b->rules, RULE_SEQUENCE, RULES_OF(open, body, add_markup(b, b->calls->close)));
 }
 
 static int32_t add_repeated(reply_builder *b, int32_t call) {
@@ -190,6 +206,14 @@ int32_t add_calls(reply_builder *b) {
     int32_t open = add_markup(b, b->calls->section_open);
     return rules_add_parent(b->rules, RULE_SEQUENCE,
                             RULES_OF(open, calls, add_markup(b, b->calls->section_close)));
+}
+
+int32_t add_calls_in_prose(reply_builder *b) {
+    if (b->calls->section_open)
+        return add_calls(b);
+    const char *bare = spelling_of(b)->bare_start;
+    int32_t call = add_call(b);
+    return bare ? rules_add_parent(b->rules, RULE_UNION, RULES_OF(call, add_body(b, bare))) : call;
 }
 
 const char *call_in_answer_pattern(reply_builder *b) {

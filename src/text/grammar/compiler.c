@@ -89,12 +89,12 @@ static void describe(buffer *out, const reply_demands *d) {
     const reply_format *f = &d->format;
     const reasoning_form *reasoning = f->syntax.reasoning;
     const call_form *calls = f->tools ? f->syntax.calls : NULL;
-    bool is_forced = d->calls != CALLS_AUTO;
+    bool is_forced = d->calls != CALLS_AUTO, binds_calls = is_forced || d->schema || has_strict_tool(f);
     json_t *all =
         json_pack("[bb s?s?b ib s? O? O?]", f->starts_in_reasoning, f->may_reason,
                   reasoning ? reasoning->name : NULL, f->syntax.calls ? f->syntax.calls->name : NULL,
                   calls != NULL, (int)d->calls, f->one_call, d->calls == CALLS_NAMED ? d->function : NULL,
-                  is_forced ? NULL : d->schema, calls && (is_forced || d->schema) ? f->tools : NULL);
+                  is_forced ? NULL : d->schema, calls && binds_calls ? f->tools : NULL);
     if (all)
         json_dump_callback(all, append_json, out, JSON_COMPACT);
     json_decref(all);
@@ -135,7 +135,7 @@ static shared_rules *build(grammar_compiler *c, uint64_t key, buffer description
 
 static bool needs_guide(const reply_demands *d) {
     const reply_format *f = &d->format;
-    return d->schema || d->calls != CALLS_AUTO ||
+    return d->schema || d->calls != CALLS_AUTO || has_strict_tool(f) ||
            (d->reasoning_budget >= 0 && (f->starts_in_reasoning || f->may_reason));
 }
 

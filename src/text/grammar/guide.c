@@ -91,6 +91,15 @@ static void allow_end(const reply_guide *g, uint32_t *mask) {
         mask_allow(mask, g->vocabulary->eos_tokens.ids[i]);
 }
 
+/* In prose, an opening marker of text is seen as it passes; one that is no text needs leave to come. */
+static bool may_open_by_token(const reply_guide *g) {
+    if (g->at.phase != MAY_OPEN || !g->rules->has_prose)
+        return g->at.phase == MAY_OPEN;
+    size_t len;
+    const char *bytes = tokenizer_bytes(g->vocabulary->tokenizer, g->rules->open_tokens.ids[0], &len);
+    return accepts(g->rules->opening, automaton_run(g->rules->opening, g->at.marker_state, bytes, len));
+}
+
 static void allow_answer(reply_guide *g, uint32_t *mask) {
     const token_list *markers = &g->rules->rules.marker_tokens;
     mask_add_threads(g->vocabulary->masks, mask, &g->matcher, g->at.threads);
@@ -99,7 +108,7 @@ static void allow_answer(reply_guide *g, uint32_t *mask) {
             mask_allow(mask, markers->ids[i]);
     if (takes_symbol(g, SYMBOL_END))
         allow_end(g, mask);
-    if (g->at.phase == MAY_OPEN)
+    if (may_open_by_token(g))
         mask_allow(mask, g->rules->open_tokens.ids[0]);
 }
 
@@ -121,6 +130,8 @@ static void write_mask(reply_guide *g, uint32_t *mask) {
             (open_text){.automaton = r->reasoning, .state = g->at.marker_state, .spare_chars = NO_LIMIT});
         if (closes_by_token(g))
             mask_allow(mask, r->close_tokens.ids[0]);
+        if (r->has_prose)
+            allow_end(g, mask);
     } else {
         allow_answer(g, mask);
     }
@@ -200,15 +211,59 @@ static void pass_free_start(reply_guide *g, const char *bytes, size_t len) {
     }
 }
 
+/* Where the token that opens the reasoning goes on to leave it, the answer's threads have followed it all. */
+static void watch_for_reasoning(reply_guide *g, const char *bytes, size_t len) {
+    const reply_rules *r = g->rules;
+    size_t at = 0;
+    while (at < len && !accepts(r->opening, g->at.marker_state))
+        g->at.marker_state = automaton_run(r->opening, g->at.marker_state, &bytes[at++], 1);
+    int32_t state = automaton_run(r->reasoning, STATE_START, bytes + at, len - at);
+    if (!accepts(r->opening, g->at.marker_state)) {
+        g->at.phase = g->at.marker_state == STATE_DEAD ? ANSWERING : MAY_OPEN;
+    } else if (state != STATE_DEAD && !accepts(r->reasoning, state)) {
+        begin_reasoning(g);
+        g->at.marker_state = state;
+        g->at.char_state = follow_chars(r->characters, STATE_START, bytes + at, len - at);
+    }
+}
+
+static bool pass_prose(reply_guide *g, int32_t token, const char *bytes, size_t len) {
+    bool may_open = g->at.phase == MAY_OPEN;
+    if (!pass_answer(g, token, bytes, len))
+        return may_open_by_token(g) && pass_opening(g, token);
+    if (may_open)
+        watch_for_reasoning(g, bytes, len);
+    return true;
+}
+
+static bool may_end_prose(reply_guide *g) {
+    if (g->at.phase == REASONING)
+        return forced_token(g) < 0 && !is_over_budget(g);
+    return g->at.phase != OPENING && takes_symbol(g, SYMBOL_END);
+}
+
 static bool pass_text(reply_guide *g, int32_t token, const char *bytes, size_t len) {
+    /* Under ignore_eos the reply goes on from where it was. */
+    if (g->rules->has_prose && is_end_token(g, token) && may_end_prose(g))
+        return true;
     if (g->at.phase == REASONING)
         return pass_reasoning(g, token, bytes, len);
+    if (g->rules->has_prose && g->at.phase != OPENING)
+        return pass_prose(g, token, bytes, len);
     if (!is_bound(g)) {
         pass_free_start(g, bytes, len);
         return true;
     }
     return (g->at.phase != OPENING && pass_answer(g, token, bytes, len)) ||
            (g->at.phase != ANSWERING && pass_opening(g, token));
+}
+
+/* A vocabulary has tokens for the bytes that stand for markers. They become another that UTF-8 never uses. */
+static char *without_marker_bytes(const char *bytes, size_t len) {
+    char *copy = xmalloc(len + 1);
+    for (size_t i = 0; i < len; i++)
+        copy[i] = (char)((uint8_t)bytes[i] < FIRST_MARKER_BYTE ? bytes[i] : '\xc0');
+    return copy;
 }
 
 /* It only adds to the matcher, and on failure leaves the position alone. */
@@ -219,9 +274,17 @@ static bool pass(reply_guide *g, int32_t token) {
     const char *bytes = tokenizer_bytes(g->vocabulary->tokenizer, token, &len);
     /* A control token is read as its byte, so that text which spells one is not taken for it. */
     int32_t marker = is_written_as_control(bytes, len) ? rules_marker_byte(&g->rules->rules, token) : -1;
-    return marker < 0 ? pass_text(g, token, bytes, len) : pass_text(g, token, &(char){(char)marker}, 1);
+    if (marker >= 0)
+        return pass_text(g, token, &(char){(char)marker}, 1);
+    if (mask_is_text(g->vocabulary->masks, token))
+        return pass_text(g, token, bytes, len);
+    char *unmarked = without_marker_bytes(bytes, len);
+    bool allowed = pass_text(g, token, unmarked, len);
+    free(unmarked);
+    return allowed;
 }
 
+/* Prose is never free, since any token of it may open a call, whose next token needs a mask. */
 static int32_t count_free(const token_guide *guide) {
     const reply_guide *g = (const reply_guide *)guide;
     if (is_bound(g) || is_over_budget(g))

@@ -139,7 +139,9 @@ void matcher_feed_free_key(matcher *m, frame f, const rule *r, int32_t symbol) {
     f.text.state = state->next[symbol];
     f.text.key_hash = hash_key_byte(m->rules, f.text.key_hash, symbol);
     if (f.text.state != STATE_DEAD) {
-        matcher_emit(m, f);
+        f.text.n_chars += state->between_chars && r->max != NO_LIMIT;
+        if (r->text->states.at[f.text.state].shortest <= r->max - f.text.n_chars)
+            matcher_emit(m, f);
         return;
     }
     frame object = frame_below(m, &f);
@@ -148,7 +150,8 @@ void matcher_feed_free_key(matcher *m, frame f, const rule *r, int32_t symbol) {
     f.kind = FRAME_USED_KEY;
     f.below = object.below;
     object.below = matcher_descend(m, f, NEVER_RULE).below;
-    object.list.n_free_keys++;
+    /* A key of the greatest length is the last, since a repeat of it could neither end nor grow. */
+    object.list.n_free_keys = f.text.n_chars == r->max ? MAX_FREE_KEYS : object.list.n_free_keys + 1;
     finish_key(m, object, r, r->rest);
 }
 

@@ -47,6 +47,8 @@ bool builder_compile(reply_builder *b, int32_t *out, schema_request request);
 bool list_callables(reply_builder *b);
 /* All of a reply's calls, with their section. */
 int32_t add_calls(reply_builder *b);
+/* What may interrupt prose: one call, or a section of them. */
+int32_t add_calls_in_prose(reply_builder *b);
 /* Patterns for where the reply parser would find a call: in the answer, and in reasoning. */
 const char *call_in_answer_pattern(reply_builder *b);
 const char *call_in_reasoning_pattern(reply_builder *b);

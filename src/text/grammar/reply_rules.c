@@ -80,6 +80,38 @@ static void add_plain_answer(reply_builder *b, int32_t value, int32_t calls) {
         rules_add_word(b->rules, b->out->answer_after_reasoning, "\n\n", n_breaks, b->out->answer);
 }
 
+/* Text in which the reply parser finds no call. */
+static bool add_prose(reply_builder *b, int32_t *out) {
+    automaton *any =
+        pattern_compile_printf(SPELL_BYTE, b->effort, "^[\\x00-\\x%02x]*$", FIRST_MARKER_BYTE - 1);
+    automaton *banned = pattern_compile_printf(SPELL_BYTE, b->effort, "%s|%s", call_in_answer_pattern(b),
+                                               false_controls_pattern(b));
+    *out = rules_add(b->rules, RULE_RAW);
+    rule *r = rule_at(b->rules, *out);
+    r->closer = '<';
+    r->text = rule_set_keep(b->rules, automaton_subtract(any, banned, b->effort));
+    return r->text || builder_blame(b, "tools");
+}
+
+/* Prose and markup take turns. A frame's tags may stand anywhere, as they may for the reply parser. */
+static void add_prose_answer(reply_builder *b, int32_t prose) {
+    rule_set *s = b->rules;
+    int32_t markup = rules_add(s, RULE_UNION), rest = rules_add_parent(s, RULE_UNION, RULES_OF(EMPTY_RULE));
+    token_list *pieces = &rule_at(s, markup)->children;
+    if (b->callables.n)
+        token_list_push(pieces, add_calls_in_prose(b));
+    if (b->frame) {
+        const char *tags[] = {b->demands->format.syntax.reasoning->open, b->frame->open, b->frame->close,
+                              b->frame->message_close};
+        for (int i = 0; i < COUNT_OF(tags); i++)
+            token_list_push(pieces, add_markup(b, tags[i]));
+    }
+    int32_t answer = rules_add_parent(s, RULE_SEQUENCE, RULES_OF(prose, rest));
+    token_list_push(&rule_at(s, rest)->children,
+                    rules_add_parent(s, RULE_SEQUENCE, RULES_OF(markup, answer)));
+    b->out->answer = b->out->answer_after_reasoning = answer;
+}
+
 static bool add_answer(reply_builder *b) {
     bool is_forced = b->demands->calls != CALLS_AUTO;
     buffer_putc(&b->unspellable, '[');
@@ -87,6 +119,13 @@ static bool add_answer(reply_builder *b) {
         if (!mask_can_spell(b->vocabulary->masks, byte))
             buffer_printf(&b->unspellable, "\\x%02x", byte);
     buffer_putc(&b->unspellable, ']');
+    if (b->out->has_prose) {
+        int32_t prose;
+        if (!add_prose(b, &prose) || !list_callables(b))
+            return false;
+        add_prose_answer(b, prose);
+        return check_satisfiable(b, "tools");
+    }
     if ((!is_forced && !add_value(b)) || (b->calls && !list_callables(b)))
         return false;
     int32_t value = is_forced ? NEVER_RULE : b->value, calls = b->callables.n ? add_calls(b) : NEVER_RULE;
@@ -94,20 +133,23 @@ static bool add_answer(reply_builder *b) {
     return check_satisfiable(b, is_forced ? "tools" : "schema");
 }
 
+static const char *frame_pattern(reply_builder *b) {
+    if (!b->frame)
+        return "[]";
+    const char *open = markup_pattern(b, b->frame->open), *close = markup_pattern(b, b->frame->close);
+    return builder_keep(b, xsprintf("%s|%s|%s", open, close, markup_pattern(b, b->frame->message_close)));
+}
+
 /* The reply parser takes a call, or any part of the frame, for the end of the reasoning. */
 static automaton *free_reasoning(reply_builder *b, const char *close) {
     const char *call = call_in_reasoning_pattern(b);
-    if (!b->frame)
-        return pattern_compile_printf(SPELL_BYTE, b->effort, "%s|%s", close, call);
-    const char *open = markup_pattern(b, b->frame->open), *end = markup_pattern(b, b->frame->message_close);
-    return pattern_compile_printf(SPELL_BYTE, b->effort, "%s|%s|%s|%s|%s", close, call, open, end,
-                                  markup_pattern(b, b->frame->close));
+    return pattern_compile_printf(SPELL_BYTE, b->effort, "%s|%s|%s", close, call, frame_pattern(b));
 }
 
-/* It ends with the token that ends its marker, and opens no call. */
+/* It ends with the token that ends its marker, and holds no call and no part of the frame. */
 static automaton *bound_reasoning(reply_builder *b, const char *close) {
     const char *call = b->calls ? markup_pattern(b, b->calls->open) : "[]";
-    const char *answer = b->frame ? markup_pattern(b, b->frame->open) : "[]";
+    const char *answer = frame_pattern(b);
     automaton *closed = pattern_compile_printf(SPELL_BYTE, b->effort, "%s$", close);
     automaton *spoiled = pattern_compile_printf(SPELL_BYTE, b->effort, "%s[^]|%s|%s|%s", close, call, answer,
                                                 call_in_reasoning_pattern(b));
@@ -166,7 +208,8 @@ bool reply_rules_build(reply_rules *out, const reply_vocabulary *v, const reply_
                        .value = NO_RULE,
                        .effort = e};
     out->answer = out->answer_after_reasoning = NO_RULE;
-    bool is_bound = demands->schema || demands->calls != CALLS_AUTO;
+    out->has_prose = !demands->schema && demands->calls == CALLS_AUTO && has_strict_tool(format);
+    bool is_bound = demands->schema || demands->calls != CALLS_AUTO || out->has_prose;
     bool ok = !is_bound || add_answer(&b);
     if (ok && format->syntax.reasoning && (format->starts_in_reasoning || format->may_reason))
         ok = add_reasoning(&b, format->syntax.reasoning);

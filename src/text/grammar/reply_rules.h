@@ -19,7 +19,11 @@ typedef struct {
     const automaton *characters;          /* UTF-8 */
     token_list open_tokens, close_tokens; /* of the reasoning */
     bool starts_in_reasoning;
+    bool has_prose; /* the answer is any text, and only its calls are bound */
 } reply_rules;
+
+/* Whether a call that the model chooses to make may have a schema to obey. */
+bool has_strict_tool(const reply_format *format);
 
 /* `out->rules` has been initialised. The result must be freed even on failure. */
 bool reply_rules_build(reply_rules *out, const reply_vocabulary *v, const reply_demands *demands, effort *e);

@@ -40,7 +40,7 @@ typedef struct {
     int32_t height; /* the least nesting that it needs, or NEVER */
     token_list children;
     GROWING(rule_word) words; /* sorted */
-    int32_t min, max;         /* characters or items */
+    int32_t min, max;         /* items, or characters of a string or of a further key */
     int32_t rest;             /* the value of further items or properties */
     const automaton *text;    /* of a string, or of further keys */
     token_list next_required; /* [properties + 1] the first required one from here on, or their number */

@@ -2,6 +2,7 @@
  */
 #include "text/grammar/schema_parts.h"
 #include "text/reply/tool_schema.h"
+#include "text/unicode.h"
 
 #include <string.h>
 
@@ -17,6 +18,8 @@ static int32_t rule_for(schema_compiler *c, merged_schema m, value_form form) {
     if (m.lost_types == TYPE_ANY)
         return NEVER_RULE;
     uint64_t key = hash_with(hash_with(form.kind, form.read_as), 2 * m.lost_types + m.overflowed);
+    if (form.key)
+        key = hash_with_bytes(key + form.has_rivals, form.key, strlen(form.key));
     for (int32_t i = 0; i < m.n; i++)
         key += mix64((uintptr_t)m.parts[i]);
     int32_t index = hash_map_get(&c->known_values, key);
@@ -79,7 +82,7 @@ static bool wants_free_keys(const merged_schema *m) {
 
 static int32_t add_element_value(schema_compiler *c, const char *attributes, int32_t value) {
     const argument_markup *markup = &c->request->markup;
-    char *open = xsprintf("%s%s", attributes, markup->value_open);
+    char *open = xsprintf("%s%s%s", markup->key_close + 1, attributes, markup->value_open);
     int32_t before = rules_add_text(c->rules, open), after = rules_add_text(c->rules, markup->value_close);
     free(open);
     return rules_add_parent(c->rules, RULE_SEQUENCE, RULES_OF(before, value, after));
@@ -107,6 +110,14 @@ static int32_t add_typed_values(schema_compiler *c, merged_schema value) {
     return choice;
 }
 
+static bool has_branches(const merged_schema *m) {
+    for (int32_t i = 0; i < m->n; i++)
+        if (json_array_size(json_member(m->parts[i], "anyOf")) > 1 ||
+            json_array_size(json_member(m->parts[i], "oneOf")) > 1)
+            return true;
+    return false;
+}
+
 static int32_t property_rule(schema_compiler *c, const schema_job *job, const char *name) {
     merged_schema value = merged_property(c, &job->schema, name);
     if (job->form.kind != AS_XML_ARGUMENTS)
@@ -115,8 +126,11 @@ static int32_t property_rule(schema_compiler *c, const schema_job *job, const ch
         return NEVER_RULE;
     if (c->request->markup.spell_attribute)
         return add_typed_values(c, value);
-    span key = {name ? name : "", name ? strlen(name) : 0};
-    value_form form = {AS_XML_VALUE, tool_argument_kinds(c->request->function, key)};
+    json_t *kept = json_string_nocheck(name ? name : "");
+    json_array_append_new(c->made, kept);
+    span key = {json_string_value(kept), json_string_length(kept)};
+    value_form form = {AS_XML_VALUE, tool_argument_kinds(c->request->function, key), key.at,
+                       has_branches(&job->schema)};
     return add_element_value(c, "", rule_for(c, value, form));
 }
 
@@ -133,27 +147,51 @@ static bool spell_element_key(buffer *out, const argument_markup *markup, const 
     bool is_readable = out->len - start < MAX_NAME_BYTES &&
                        automaton_run(unbanned, STATE_START, name, strlen(name)) != STATE_DEAD &&
                        (markup->spell_attribute || (*name && !strpbrk(name, "<>\n")));
-    buffer_puts(out, markup->key_close);
+    buffer_putc(out, markup->key_close[0]);
     return is_readable;
 }
 
-static bool spell_json_key(buffer *out, const char *name, const automaton *unbanned) {
+static bool spell_json_key(buffer *out, const char *name, bool is_argument, const automaton *unbanned) {
     buffer_putc(out, '"');
     spell_json(out, name, strlen(name));
     buffer_putc(out, '"');
-    return automaton_run(unbanned, STATE_START, out->data, out->len) != STATE_DEAD;
+    return (!is_argument || out->len <= MAX_NAME_BYTES) &&
+           automaton_run(unbanned, STATE_START, out->data, out->len) != STATE_DEAD;
 }
 
-static void add_property(schema_compiler *c, const schema_job *job, int32_t object, const char *name,
+static bool add_property(schema_compiler *c, const schema_job *job, int32_t object, const char *name,
                          const automaton *unbanned) {
     buffer key = {0};
     bool can_be_written = job->form.kind == AS_XML_ARGUMENTS
                               ? spell_element_key(&key, &c->request->markup, name, unbanned)
-                              : spell_json_key(&key, name, unbanned);
+                              : spell_json_key(&key, name, job->form.kind == AS_JSON_ARGUMENTS, unbanned);
     token_list *values = &rule_at(c->rules, object)->children;
     rules_add_word(c->rules, object, key.data, key.len, values->n);
     token_list_push(values, can_be_written ? property_rule(c, job, name) : NEVER_RULE);
     buffer_free(&key);
+    return can_be_written;
+}
+
+static bool refuse_key(schema_compiler *c, const char *name) {
+    return refuse(c->effort->err,
+                  "\"required\" names \"%.*s\", a key that is too long for a call or holds markup",
+                  (int)utf8_valid_prefix(name, strnlen(name, 64)), name);
+}
+
+/* A free key that has no room to grow must not be one that is taken. */
+static bool may_fill_free_key(const char *name) {
+    size_t len = strlen(name), n_chars = 0;
+    for (size_t i = 0; i < len; i++)
+        n_chars += !utf8_is_continuation(name[i]);
+    return n_chars <= MAX_FREE_KEY_CHARS && len >= MAX_FREE_KEY_CHARS;
+}
+
+static bool add_free_keys(schema_compiler *c, const schema_job *job, rule *object) {
+    bool is_xml = job->form.kind == AS_XML_ARGUMENTS;
+    if (job->form.kind != AS_JSON)
+        object->max = MAX_FREE_KEY_CHARS + (is_xml ? (int32_t)strlen(c->request->markup.key_open) - 1 : 0);
+    object->rest = property_rule(c, job, NULL);
+    return object->rest == NEVER_RULE || (object->text = free_key_text(c, is_xml));
 }
 
 static bool add_object(schema_compiler *c, const schema_job *job) {
@@ -166,22 +204,24 @@ static bool add_object(schema_compiler *c, const schema_job *job) {
     if (is_xml) {
         const argument_markup *markup = &c->request->markup;
         r->opener = markup->key_open[0];
-        r->closer = markup->key_close[strlen(markup->key_close) - 1];
+        r->closer = markup->key_close[0];
     }
     json_t *names = list_properties(c, &job->schema), *required;
     int32_t n = (int32_t)json_object_size(names);
+    bool ok = true, is_call = job->form.kind != AS_JSON, has_free_keys = wants_free_keys(&job->schema);
     const char *name;
     json_object_foreach(names, name, required) {
         token_list_push(&r->next_required, json_is_true(required) ? r->children.n : n);
-        add_property(c, job, object, name, unbanned);
+        if (!add_property(c, job, object, name, unbanned) && is_call && json_is_true(required))
+            ok = refuse_key(c, name);
+        has_free_keys &= !(is_call && may_fill_free_key(name));
     }
     json_decref(names);
     token_list_push(&r->next_required, n);
     for (int32_t i = n - 1; i >= 0; i--)
         r->next_required.ids[i] = min_int(r->next_required.ids[i], r->next_required.ids[i + 1]);
     r->ordered = c->request->shape == SHAPE_VALUE || n > MAX_UNORDERED;
-    r->rest = wants_free_keys(&job->schema) ? property_rule(c, job, NULL) : NEVER_RULE;
-    return r->rest == NEVER_RULE || (r->text = free_key_text(c, is_xml));
+    return ok && (!has_free_keys || add_free_keys(c, job, r));
 }
 
 static bool add_types(schema_compiler *c, const schema_job *job) {
@@ -189,6 +229,8 @@ static bool add_types(schema_compiler *c, const schema_job *job) {
     if (job->schema.overflowed)
         return refuse(c->effort->err, "more than %d schemas apply to one value", MAX_MERGED) ||
                schema_blame(c, job->schema.parts[0], "allOf");
+    if (!check_read_back(c, job, types))
+        return false;
     if (types & TYPE_ARRAY)
         add_array(c, job);
     return (!(types & TYPE_OBJECT) || add_object(c, job)) && add_scalar_types(c, job, types);

@@ -6,7 +6,12 @@
 #include "text/schema_reference.h"
 #include "text/schema_types.h"
 
-enum { MAX_MERGED = 32 };
+enum {
+    MAX_MERGED = 32,
+    /* Of an argument that is not listed, in bytes where keys are tags. The reply parser reads any such key.
+     */
+    MAX_FREE_KEY_CHARS = 80,
+};
 
 /* Schemas that one value must all satisfy, with those that their $ref and allOf bring. A zeroed one allows
  * anything. */
@@ -21,6 +26,8 @@ typedef struct {
 typedef struct {
     enum { AS_JSON, AS_JSON_ARGUMENTS, AS_XML_ARGUMENTS, AS_XML_VALUE } kind;
     unsigned read_as; /* for AS_XML_VALUE, the TYPE_ kinds that the reply parser would see in it */
+    const char *key;  /* of an argument that the reply parser types by the schema; else NULL */
+    bool has_rivals;  /* other branches of the root may say otherwise of that argument */
 } value_form;
 
 typedef struct {
@@ -37,7 +44,7 @@ typedef struct {
     GROWING(char *) places;
     hash_map known_values; /* rules */
     GROWING(schema_job) jobs;
-    json_t *made; /* schemas that stand for constants */
+    json_t *made; /* schemas that stand for constants, and the keys of forms */
 } schema_compiler;
 
 /* schema_check.c: refuses what cannot be enforced. The rest may then trust each keyword's form. */
@@ -65,6 +72,8 @@ long double exact_number(const json_t *number);
 /* schema_scalars.c: each adds to a union's children. */
 bool add_scalar_types(schema_compiler *c, const schema_job *job, unsigned types);
 bool add_scalar_constants(schema_compiler *c, const schema_job *job, const json_t *constants);
+/* Refuses types that the reply parser would not give back to a raw value. */
+bool check_read_back(schema_compiler *c, const schema_job *job, unsigned types);
 const automaton *free_key_text(schema_compiler *c, bool is_xml);
 /* Any bytes with nothing banned among them. */
 const automaton *unbanned_text(schema_compiler *c);

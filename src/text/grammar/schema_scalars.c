@@ -56,14 +56,11 @@ const automaton *free_key_text(schema_compiler *c, bool is_xml) {
     const automaton *known = recall(c, 0);
     if (known)
         return known;
-    /* The key's last byte is the rule's closer. */
-    const argument_markup *markup = &c->request->markup;
-    char *unclosed = xsprintf("%.*s", (int)strlen(markup->key_close) - 1, markup->key_close);
-    char *before = pattern_quote(markup->key_open), *after = pattern_quote(unclosed);
-    automaton *a = pattern_compile_printf(SPELL_BYTE, c->effort, "^%s[-\\w.$]+%s$", before, after);
-    free(unclosed);
+    char *before = pattern_quote(c->request->markup.key_open);
+    automaton *key =
+        pattern_compile_printf(SPELL_BYTE, c->effort, "^%s([ !#-%%'-;=?-~]|%s)+$", before, WIDE_CHAR);
+    automaton *a = automaton_intersect(compile(c, ANY_TEXT, SPELL_BYTE), key, c->effort);
     free(before);
-    free(after);
     hash_map_set(c->request->known_texts, 0, c->rules->automata.n);
     return rule_set_keep(c->rules, a);
 }
@@ -207,6 +204,35 @@ bool add_scalar_types(schema_compiler *c, const schema_job *job, unsigned types)
     return !(types & TYPE_STRING) || add_string(c, job);
 }
 
+static bool refuse_unclear(schema_compiler *c, const schema_job *job, const char *keyword, const char *why) {
+    const char *key = job->form.key;
+    return refuse(c->effort->err, "a call writes \"%.*s\" without its type, and %s",
+                  (int)utf8_valid_prefix(key, strnlen(key, 64)), key, why) ||
+           schema_blame(c, job->schema.parts[0], keyword);
+}
+
+bool check_read_back(schema_compiler *c, const schema_job *job, unsigned types) {
+    return !job->form.key || !job->schema.n || !(types & ~job->form.read_as) ||
+           refuse_unclear(c, job, "type", "another branch gives it a different one");
+}
+
+/* A string that looks like another type is read back only if the reply parser finds it listed. Then it is
+ * read so under every branch. */
+static bool check_string_read_back(schema_compiler *c, const schema_job *job, span text, size_t n_constants) {
+    const value_form *form = &job->form;
+    if (!form->key || !(form->read_as & ~(unsigned)TYPE_STRING))
+        return true;
+    const automaton *plain = string_text(c, &(merged_schema){0}, true, form->read_as, &(int32_t){0});
+    if (!plain || plain->states.at[automaton_run(plain, STATE_START, text.at, text.len)].accepts)
+        return plain != NULL;
+    if (form->has_rivals)
+        return refuse_unclear(c, job, "enum", "a string listed here could be another type in another branch");
+    return effort_spend(c->effort, 8 * min_i64((int64_t)n_constants, 4096)) &&
+           (tool_argument_lists(c->request->function, (span){form->key, strlen(form->key)}, text) ||
+            refuse_unclear(c, job, "enum",
+                           "a string listed here would be read as another type; give it a \"type\""));
+}
+
 /* What a schema's other keywords ask of its constants. */
 typedef struct {
     numeral_bound low, high;
@@ -252,7 +278,7 @@ bool add_scalar_constants(schema_compiler *c, const schema_job *job, const json_
         buffer_truncate(&text, 0);
         if (json_is_string(value) && !filter.text)
             filter.text = string_text(c, &job->schema, is_raw(job), 0, &(int32_t){0});
-        if (json_is_string(value) && !filter.text)
+        if ((json_is_string(value) && !filter.text) || !check_read_back(c, job, type_of_value(value)))
             ok = false;
         else if (json_is_null(value) || json_is_boolean(value))
             add_named_value(c, job, words, value);
@@ -260,6 +286,9 @@ bool add_scalar_constants(schema_compiler *c, const schema_job *job, const json_
                      ? spell_number(&text, value, &filter)
                      : json_is_string(value) && spell_string(&text, value, &filter, is_raw(job)))
             rules_add_word(c->rules, words, text.data, text.len, EMPTY_RULE);
+        if (ok && json_is_string(value))
+            ok = check_string_read_back(c, job, (span){json_string_value(value), json_string_length(value)},
+                                        json_array_size(constants));
         ok = ok && effort_spend(c->effort, (json_is_real(value) ? 5000 : 500) + 16 * (int64_t)text.len);
     }
     buffer_free(&text);
