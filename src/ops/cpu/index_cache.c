@@ -65,7 +65,7 @@ static void write_key(const void *context, int32_t row) {
         return;
     const index_layer *layer = job->layer;
     int32_t position = keys_seen(seq, row) - 1, token = position % PAGE_TOKENS;
-    float key[MAX_INDEX_DIM];
+    float key[MAX_INDEX_DIM] = {0};
     rotation turn;
     find_rotation(&turn, position, layer->inv_freq, turned_dims(layer), layer->rotary_scale);
     layer_norm(key, row_of(job->keys, row), layer);
