@@ -1,5 +1,7 @@
 #include "harness.h"
 
+#include "ops/cpu/cpu.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -103,6 +105,14 @@ float *read_back(device *d, activation *rows, feed form, int32_t n_rows) {
 void assert_poisoned(const float *values, int32_t count) {
     for (int32_t i = 0; i < count; i++)
         assert_true(isnan(values[i]));
+}
+
+void poison_scratch(device *d) {
+    const cpu_device *cpu = d->kind == DEVICE_CPU ? as_cpu(d) : NULL;
+    if (cpu && cpu->shared.data)
+        memset(cpu->shared.data, 0xff, (size_t)cpu->shared.bytes);
+    if (cpu && cpu->per_thread.data)
+        memset(cpu->per_thread.data, 0xff, (size_t)(cpu->per_thread.bytes * d->options.threads));
 }
 
 char *poisoned_pool(device *d, int64_t bytes) {

@@ -31,6 +31,8 @@ activation *new_rows(device *d, rows_kind kind, int32_t n_rows, int32_t width, c
 /* The caller frees them. */
 float *read_back(device *d, activation *rows, feed form, int32_t n_rows);
 void assert_poisoned(const float *values, int32_t count);
+/* The CPU's ops share their scratch memory, so each must expect anything there. */
+void poison_scratch(device *d);
 /* Full of 0xff bytes, which are NaN in every format. */
 char *poisoned_pool(device *d, int64_t bytes);
 

@@ -37,15 +37,6 @@ int32_t *winners_by_sort(const float *scores, int32_t n_keys, int32_t top_k) {
     return winners;
 }
 
-bool runs_indexer(void) {
-    device *d = harness_open(1, 1);
-    bool runs = d->ops->select_keys != NULL;
-    if (!runs)
-        print_message("%s has no indexer, so its cases are left out\n", d->name);
-    d->ops->close(d);
-    return runs;
-}
-
 int32_t keys_seen_by(const step_seq *seq, int32_t index) {
     return seq->seat >= 0 ? seq->position + index + 1 : 0;
 }

@@ -8,8 +8,6 @@ enum { NOT_LISTED = -1 };
 /* The best min(n_keys, top_k) positions, rising. The caller frees them. */
 int32_t *winners_by_sort(const float *scores, int32_t n_keys, int32_t top_k);
 
-/* False, with a message, if the chosen back end has no indexer. */
-bool runs_indexer(void);
 int32_t keys_seen_by(const step_seq *seq, int32_t index);
 /* With one row more, as a guard. */
 selection new_selection(device *d, int32_t n_rows, int32_t top_k);

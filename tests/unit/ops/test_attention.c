@@ -319,6 +319,7 @@ static float *run_op(fixture *f, const batch *b, const float *input, bool may_re
     float *poison = random_floats(0, count, NAN, 0), *got = calloc((size_t)count * 2, sizeof *got);
     d->ops->write_rows(d, f->out, poison, b->n_rows);
     d->ops->write_rows(d, f->qkv, input, b->n_rows);
+    poison_scratch(d);
     if (may_replay && d->ops->replay && b->n_decodes == b->n_seqs)
         replay(f, b);
     else

@@ -200,6 +200,7 @@ static void judge_op(void **state) {
     batch b = harness_batch(d, seqs, c->n_seqs, words, n_words);
     selection chosen = new_selection(d, n_rows, c->top_k);
     key_scores given = {to_device(d, scores, (int64_t)n_rows * stride * (int64_t)sizeof *scores), stride};
+    poison_scratch(d);
     d->ops->best_keys(d, &chosen, &given, &b);
     judge_selection(d, &chosen, &b, words, scores, stride);
     d->ops->close(d);
@@ -216,5 +217,5 @@ int main(int argc, char **argv) {
         op_tests[i] = (struct CMUnitTest){
             .name = cases[i].name, .test_func = judge_op, .initial_state = (void *)&cases[i]};
     int n_failed = cmocka_run_group_tests(rule_tests, NULL, NULL);
-    return n_failed + (runs_indexer() ? cmocka_run_group_tests(op_tests, NULL, NULL) : 0);
+    return n_failed + (HARNESS_HAS(best_keys) ? cmocka_run_group_tests(op_tests, NULL, NULL) : 0);
 }

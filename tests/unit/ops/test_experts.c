@@ -100,6 +100,7 @@ static float *run(const fixture *f, int64_t first, int32_t n_rows) {
     d->ops->write_rows(d, f->out, f->poison, n_guarded);
     d->ops->copy(d, f->on_device.experts, f->experts + first * k, n_rows * k * 4);
     d->ops->copy(d, f->on_device.weights, f->weights + first * k, n_rows * k * 4);
+    poison_scratch(d);
     d->ops->run_experts(d, f->out, f->in, &f->on_device, &f->layer, n_rows);
     float *got = read_back(d, f->out, FEED_PLAIN, n_guarded);
     assert_poisoned(got + n_rows * width, (int32_t)((n_guarded - n_rows) * width));

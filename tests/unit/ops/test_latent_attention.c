@@ -52,7 +52,8 @@ static const shape k3 = {96, 512, 128, 64, 128, false, true},
                    kimi_linear = {32, 512, 128, 64, 128, false, false},
                    glm = {64, 512, 192, 64, 256, true, false}, small = {4, 128, 32, 16, 32, true, true},
                    awkward = {19, 37, 21, 6, 13, true, true}, many_heads = {101, 24, 8, 3, 9, false, false},
-                   wide = {2, 1160, 5, 0, 7, false, true}, narrow = {35, 16, 8, 8, 8, true, true};
+                   wide = {2, 1160, 5, 0, 7, false, true}, narrow = {35, 16, 8, 8, 8, true, true},
+                   stubby = {3, 33, 5, 2, 3, true, false};
 
 typedef struct {
     const char *name;
@@ -90,6 +91,7 @@ static const latent_case cases[] = {
     {"cpu: awkward sizes in BF16", &awkward, &mixed, DT_BF16, .up_type = DT_FP8},
     {"cpu: awkward sizes in FP8", &awkward, &mixed, DT_FP8, DT_F32, .top_k = 65},
     {"cpu: NaN beyond whole vectors", &awkward, &brief, DT_FP8, DT_BF16, .nan_key = true},
+    {"cpu: a key that ends within its latent's last vector", &stubby, &brief, DT_BF16, .up_type = DT_BF16},
     {"cpu: more heads than a task takes", &many_heads, &mixed, DT_BF16, DT_BF16, .threads = 1},
     {"cpu: wide latents and no shared key", &wide, &brief, DT_F32, .up_type = DT_FP8},
 };
@@ -379,6 +381,7 @@ static void attend_and_judge(rig *r, step *s) {
     d->ops->write_rows(d, r->queries, s->queries, n_rows);
     d->ops->write_rows(d, r->gates, s->gates, n_rows);
     d->ops->write_rows(d, r->out, s->got, n_rows + 1);
+    poison_scratch(d);
     d->ops->latent_attention(d, r->out, FEED_PLAIN | (feeds_fp8 ? FEED_FP8 : 0), r->queries,
                              r->c.shape->gated ? &gate : NULL, r->c.top_k ? &chosen : NULL, &r->layer, &s->b);
     d->ops->read_rows(d, s->got, r->out, FEED_PLAIN, n_rows + 1);

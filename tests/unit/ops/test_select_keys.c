@@ -201,6 +201,7 @@ static void run_step(fixture *f) {
     int64_t score_bytes = b.n_rows * stride * (int64_t)sizeof(float);
     key_scores scored = {(float *)poisoned_pool(d, score_bytes), stride};
     selection chosen = new_selection(d, b.n_rows, f->top_k);
+    poison_scratch(d);
     d->ops->select_keys(d, &chosen, rows[QUERIES], rows[KEYS], rows[HEAD_WEIGHTS], &f->layer, &b);
     d->ops->score_keys(d, &scored, rows[QUERIES], rows[HEAD_WEIGHTS], &f->layer, &b);
 
@@ -370,7 +371,7 @@ static void refuses_other_layers(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!runs_indexer())
+    if (!HARNESS_HAS(select_keys))
         return 0;
     enum { N_OTHERS = 3 };
     struct CMUnitTest tests[N_OTHERS + COUNT_OF(cases)] = {
