@@ -56,6 +56,8 @@ bool quantisation_check(const json_t *quantisation, kaon_error *err) {
     } methods[] = {
         {"fp8", check_fp8}, {"compressed-tensors", check_compressed_tensors}, {"quark", check_quark}};
     const char *method = "", *algorithm = "";
+    if (!json_is_object(quantisation))
+        return refuse(err, "quantization_config must be an object, not %s", json_kind(quantisation));
     if (!json_get_string(quantisation, "quant_method", &method, err))
         return false;
     for (int i = 0; i < COUNT_OF(methods); i++)

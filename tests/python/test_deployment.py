@@ -231,6 +231,7 @@ def test_too_little_memory_stops_the_start_with_the_sizes(kaon, weightless, flag
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "of its own for 'full_attention'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ({"quantization_config": "fp8"}, "quantization_config must be an object, not a string"),
     ],
     ids=str,
 )
