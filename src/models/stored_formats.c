@@ -81,7 +81,8 @@ matrix_part take_stored_part(binder *b, const char *module, int32_t rows, int32_
     if (is_stored_as(weight, "U8") && (packed || find(b, module, ".weight_scale")))
         return take_mxfp4(b, module, packed ? ".weight_packed" : ".weight", rows, cols);
     if (packed)
-        b->failed = !refuse(b->err, "tensor %s is %s, and packed MXFP4 must be U8", packed->name, packed->type_name);
+        b->failed =
+            !refuse(b->err, "tensor %s is %s, and packed MXFP4 must be U8", packed->name, packed->type_name);
     return take_unpacked(b, module, ".weight", ".weight_scale_inv", 1, rows, cols);
 }
 

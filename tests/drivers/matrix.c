@@ -6,7 +6,8 @@
  *     online        what --online_quant_config would say
  *     as_cuda       bind as for a GPU
  *     tokens        if given, multiply that many rows of the tensor "input"
- * Prints the matrix's bytes on a line, and then as floats its weights, the input that it reads, and the product.
+ * Prints the matrix's bytes on a line, and then as floats its weights, the input that it reads, and the
+ * product.
  */
 #include "base/log.h"
 #include "base/memory.h"

@@ -9,7 +9,8 @@ enum { N_ROWS = 70, WIDTH = 333, N_VALUES = N_ROWS * WIDTH, BOTH_FORMS = FEED_FP
 
 static device *open_cpu(bool quantises_inputs) {
     kaon_error err;
-    return device_open(DEVICE_CPU, &(device_options){.threads = 3, .quantises_inputs = quantises_inputs}, &err);
+    return device_open(DEVICE_CPU, &(device_options){.threads = 3, .quantises_inputs = quantises_inputs},
+                       &err);
 }
 
 static void quantise_apart(float *values, int32_t columns_per_scale) {
