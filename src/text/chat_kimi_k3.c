@@ -51,12 +51,8 @@ static void put_string(writer *w, const json_t *string) {
 
 static void put_attribute(writer *w, const char *spaced_key, const char *value, size_t len) {
     buffer escaped = {0};
-    for (size_t i = 0; i < len && !w->out->failed; i++) {
-        if (value[i] == '&' || value[i] == '"')
-            buffer_puts(&escaped, value[i] == '&' ? "&amp;" : "&quot;");
-        else
-            buffer_putc(&escaped, value[i]);
-    }
+    if (!w->out->failed)
+        k3_spell_attribute(&escaped, value, len);
     put_text(w, spaced_key);
     put_text(w, "=\"");
     pieces_add_text(w->out, escaped.data, escaped.len);

@@ -30,15 +30,6 @@ static void spell_raw(buffer *out, const char *text, size_t len) {
     buffer_append(out, text, len);
 }
 
-static void spell_attribute(buffer *out, const char *text, size_t len) {
-    for (size_t i = 0; i < len; i++) {
-        if (text[i] == '&' || text[i] == '"')
-            buffer_puts(out, text[i] == '&' ? "&amp;" : "&quot;");
-        else
-            buffer_putc(out, text[i]);
-    }
-}
-
 static const call_spelling SPELLINGS[] = {
     [CALL_XML] = {.before_name = "\n<function=",
                   .spell_name = spell_raw,
@@ -74,7 +65,7 @@ static const call_spelling SPELLINGS[] = {
                       .between_calls = "",
                       .not_in_names = "<\n"},
     [CALL_ELEMENTS] = {.before_name = " tool=\"",
-                       .spell_name = spell_attribute,
+                       .spell_name = k3_spell_attribute,
                        .after_name = "\" index=\"",
                        .after_index = "\"" K3_SEP,
                        .first_index = 1,
@@ -82,7 +73,7 @@ static const call_spelling SPELLINGS[] = {
                        .between_calls = "",
                        .not_in_names = "<",
                        .arguments = {K3_OPEN "argument key=\"", "\"", K3_SEP, K3_END("argument"),
-                                     .spell_attribute = spell_attribute}},
+                                     .spell_attribute = k3_spell_attribute}},
 };
 
 static const call_spelling *spelling_of(const reply_builder *b) {

@@ -1,5 +1,6 @@
 /* The markup that the forms, their readers and their grammars must agree on. */
 #pragma once
+#include "base/buffer.h"
 
 #define GLM_KEY "<arg_key>"
 #define GLM_KEY_END "</arg_key>"
@@ -20,3 +21,12 @@
 #define K3_END_OF_MESSAGE "<|end_of_msg|>"
 #define K3_START(name) K3_OPEN name K3_SEP
 #define K3_END(name) K3_CLOSE name K3_SEP
+
+static inline void k3_spell_attribute(buffer *out, const char *text, size_t len) {
+    for (size_t i = 0; i < len; i++) {
+        if (text[i] == '&' || text[i] == '"')
+            buffer_puts(out, text[i] == '&' ? "&amp;" : "&quot;");
+        else
+            buffer_putc(out, text[i]);
+    }
+}
