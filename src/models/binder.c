@@ -18,9 +18,13 @@ const char *bind_full_name(char *out, const binder *b, const char *name, const c
     return out;
 }
 
-bool bind_has(const binder *b, const char *name) {
+const stored_tensor *bind_find(const binder *b, const char *name, const char *suffix) {
     char full[MAX_TENSOR_NAME];
-    return b->checkpoint && checkpoint_find(b->checkpoint, bind_full_name(full, b, name, ""));
+    return b->checkpoint ? checkpoint_find(b->checkpoint, bind_full_name(full, b, name, suffix)) : NULL;
+}
+
+bool bind_has(const binder *b, const char *name) {
+    return bind_find(b, name, "") != NULL;
 }
 
 void bind_skip(binder *b, const char *pattern) {

@@ -45,6 +45,8 @@ typedef struct {
 } weight_part;
 
 void bind_scope(binder *b, const char *format, ...) PRINTF_LIKE(2);
+/* NULL if there is no such tensor, as with dummies. It does not count as used. */
+const stored_tensor *bind_find(const binder *b, const char *name, const char *suffix);
 bool bind_has(const binder *b, const char *name);
 /* Lets tensors that match an fnmatch pattern, in any scope, go unused. */
 void bind_skip(binder *b, const char *pattern);

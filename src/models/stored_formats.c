@@ -3,11 +3,6 @@
 
 #include <string.h>
 
-static const stored_tensor *find(const binder *b, const char *module, const char *suffix) {
-    char full[MAX_TENSOR_NAME];
-    return checkpoint_find(b->checkpoint, bind_full_name(full, b, module, suffix));
-}
-
 static bool is_stored_as(const stored_tensor *t, const char *type_name) {
     return t && strcmp(t->type_name, type_name) == 0;
 }
@@ -15,19 +10,19 @@ static bool is_stored_as(const stored_tensor *t, const char *type_name) {
 /* The name of the format, if it is one that we know and lack. */
 static const char *foreign_format(const binder *b, const char *module, const stored_tensor *weight) {
     if (!weight)
-        return find(b, module, ".qweight") ? "packed integers (GPTQ or AWQ)" : NULL;
+        return bind_find(b, module, ".qweight") ? "packed integers (GPTQ or AWQ)" : NULL;
     if (weight->type == DT_FP8)
-        return find(b, module, ".weight_scale") && !find(b, module, ".weight_scale_inv")
+        return bind_find(b, module, ".weight_scale") && !bind_find(b, module, ".weight_scale_inv")
                    ? "FP8 with a scale for each tensor, row or group"
                    : NULL;
     if (weight->type != DT_OTHER)
         return NULL;
     if (is_stored_as(weight, "I32") || is_stored_as(weight, "I8") || is_stored_as(weight, "U32"))
         return "quantised integers";
-    const stored_tensor *scale = find(b, module, ".weight_scale");
+    const stored_tensor *scale = bind_find(b, module, ".weight_scale");
     if (is_stored_as(weight, "U8") && scale && scale->type == DT_FP8)
         return "NVFP4";
-    return find(b, module, ".weight.absmax") ? "bitsandbytes' 4 bits" : NULL;
+    return bind_find(b, module, ".weight.absmax") ? "bitsandbytes' 4 bits" : NULL;
 }
 
 static bool has_whole_groups(binder *b, const stored_tensor *weight, int32_t cols) {
@@ -41,7 +36,7 @@ static bool has_whole_groups(binder *b, const stored_tensor *weight, int32_t col
 
 static matrix_part take_mxfp4(binder *b, const char *module, const char *suffix, int32_t rows, int32_t cols) {
     matrix_part part = {.type = DT_MXFP4, .rows = rows};
-    if (!has_whole_groups(b, find(b, module, suffix), cols))
+    if (!has_whole_groups(b, bind_find(b, module, suffix), cols))
         return part;
     part.weight = bind_take(b, module, suffix, 1, rows, cols / 2);
     part.scale = bind_take(b, module, ".weight_scale", 1, rows, cols / MX_GROUP);
@@ -54,7 +49,7 @@ static matrix_part take_mxfp4(binder *b, const char *module, const char *suffix,
 static matrix_part take_unpacked(binder *b, const char *name, const char *suffix, const char *scale_suffix,
                                  int32_t count, int32_t rows, int32_t cols) {
     matrix_part part = {.type = DT_BF16, .rows = rows};
-    const stored_tensor *t = find(b, name, suffix);
+    const stored_tensor *t = bind_find(b, name, suffix);
     if (t && t->type == DT_OTHER && !b->failed)
         b->failed =
             !refuse(b->err, "tensor %s is %s, and must be BF16, F16, F32 or F8_E4M3", t->name, t->type_name);
@@ -68,8 +63,8 @@ static matrix_part take_unpacked(binder *b, const char *name, const char *suffix
 }
 
 matrix_part take_stored_part(binder *b, const char *module, int32_t rows, int32_t cols) {
-    const stored_tensor *packed = find(b, module, ".weight_packed");
-    const stored_tensor *weight = packed ? packed : find(b, module, ".weight");
+    const stored_tensor *packed = bind_find(b, module, ".weight_packed");
+    const stored_tensor *weight = packed ? packed : bind_find(b, module, ".weight");
     const char *foreign = foreign_format(b, module, weight);
     if (foreign && !b->failed)
         b->failed = !refuse(b->err,
@@ -78,7 +73,7 @@ matrix_part take_stored_part(binder *b, const char *module, int32_t rows, int32_
                             b->scope, module, foreign, FP8_BLOCK, FP8_BLOCK);
     if (b->failed)
         return (matrix_part){.type = DT_BF16, .rows = rows};
-    if (is_stored_as(weight, "U8") && (packed || find(b, module, ".weight_scale")))
+    if (is_stored_as(weight, "U8") && (packed || bind_find(b, module, ".weight_scale")))
         return take_mxfp4(b, module, packed ? ".weight_packed" : ".weight", rows, cols);
     if (packed)
         b->failed =

@@ -3,8 +3,6 @@
 #include "models/layers/config.h"
 #include "models/layers/delta_net.h"
 
-#include <stdio.h>
-
 bool kda_read_config(kda_config *c, const json_t *settings, kaon_error *err) {
     return config_size(settings, "num_heads", MAX_HEADS, &c->n_heads, err) &&
            config_expect_size(settings, "head_dim", DELTA_HEAD, err) &&
@@ -23,9 +21,7 @@ void kda_declare_cache(kda_block *block, const kda_config *c, cache_layout *layo
 
 /* Kimi-K3 pads A_log with zeros to the size of a head, although it has one value for each head. */
 static int32_t stored_rates(const binder *b, int32_t n_heads) {
-    char name[sizeof b->scope + 32];
-    snprintf(name, sizeof name, "%sself_attn.A_log", b->scope);
-    const stored_tensor *t = b->checkpoint ? checkpoint_find(b->checkpoint, name) : NULL;
+    const stored_tensor *t = bind_find(b, "self_attn.A_log", "");
     return t && t->n_dims == 1 && t->shape[0] == DELTA_HEAD ? max_int(n_heads, DELTA_HEAD) : n_heads;
 }
 
