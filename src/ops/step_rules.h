@@ -200,8 +200,12 @@ PORTABLE void rule_apply(step_rule rule, const step_tables *t, int index, int ph
         rule_begin_drafts(t, index);
     else if (rule == RULE_TAKE_DRAFT && phase == 0 && lane == 0)
         rule_take_draft(t, index);
-    else if (rule == RULE_BEGIN_BLOCK && phase == 0 && lane == 0)
+}
+
+/* Apart from the others, so that a back end without a drafter of blocks carries no code for them. */
+PORTABLE void rule_apply_to_block(step_rule rule, const step_tables *t, int index) {
+    if (rule == RULE_BEGIN_BLOCK)
         rule_begin_block(t, index);
-    else if (rule == RULE_TAKE_BLOCK_DRAFT && phase == 0 && lane == 0)
+    else if (rule == RULE_TAKE_BLOCK_DRAFT)
         rule_take_block_draft(t, index);
 }

@@ -193,9 +193,11 @@ static int end_profile(device *d, kernel_time *times, int max_times) {
 }
 
 static void apply_rule(device *d, step_rule rule, const step_tables *t) {
-    for (int index = 0; index < t->step.n_seqs; index++)
+    for (int index = 0; index < t->step.n_seqs; index++) {
         for (int phase = 0; phase < RULE_PHASES; phase++)
             rule_apply(rule, t, index, phase, 0, 1);
+        rule_apply_to_block(rule, t, index);
+    }
     cpu_op_done(d, "apply_rule");
 }
 
