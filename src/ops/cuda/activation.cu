@@ -31,6 +31,8 @@ activation *cuda_new_activation(device *base, rows_kind kind, int32_t max_rows, 
         allocate(rows->row_fp8, count);
         allocate(rows->row_scales, count / BAND);
     }
+    if (kind == ROWS_INPUT && d->options.rounds_as_trained)
+        allocate(rows->grouped, count);
     d->next_waits = true;
     return ok ? rows : nullptr;
 }
@@ -80,6 +82,17 @@ static void write_fp8(CudaDevice *d, CudaRows *rows, feed form, const float *val
     free(scaled);
 }
 
+static void write_grouped(CudaDevice *d, CudaRows *rows, const float *values, int n_rows) {
+    const int64_t count = (int64_t)n_rows * rows->width;
+    float *rounded = static_cast<float *>(xmemdup(values, count * sizeof *values));
+    for (float *row = rounded; row < rounded + count; row += rows->width) {
+        round_to_bf16(row, rows->width);
+        round_through_packing(row, row, PACKED_FP8, rows->width);
+    }
+    write_as(d, rows->grouped, rounded, DT_BF16, count);
+    free(rounded);
+}
+
 // Two halves of each value, with NaN in the parts that a reader must leave alone.
 static void write_partial_sums(CudaDevice *d, CudaRows *rows, const float *values, int n_rows) {
     const int64_t count = (int64_t)n_rows * rows->width, part = (int64_t)SKINNY_MAX_ROWS * rows->width;
@@ -109,6 +122,8 @@ void cuda_write_rows(device *base, activation *to, const float *values, int32_t 
         write_fp8(d, rows, FEED_FP8, values, n_rows);
     if (rows->row_fp8)
         write_fp8(d, rows, FEED_FP8_ROW, values, n_rows);
+    if (rows->grouped)
+        write_grouped(d, rows, values, n_rows);
 }
 
 static void read_fp8(CudaDevice *d, float *values, const CudaRows *rows, feed form, int n_rows) {
@@ -128,6 +143,8 @@ void cuda_read_rows(device *base, float *values, activation *from, feed form, in
     const int64_t count = (int64_t)n_rows * rows->width;
     if (holds_floats(rows))
         return read_as(d, values, rows->sums, DT_F32, count);
+    if (form == FEED_FP8_GROUP)
+        return read_as(d, values, rows->grouped ? rows->grouped : rows->plain, DT_BF16, count);
     if (form != FEED_PLAIN)
         return read_fp8(d, values, rows, form, n_rows);
     make_plain(d, rows, n_rows);

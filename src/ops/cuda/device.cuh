@@ -42,6 +42,7 @@ struct CudaRows : activation {
     // a product takes both FP8 forms alike.
     uint8_t *row_fp8;
     float *row_scales;
+    bf16 *grouped; // FEED_FP8_GROUP, if the device rounds as trained: the rounded values, which BF16 holds
 };
 
 // Finds a matrix's tiles, 128 rows by 128 bytes, in its tensor map.
@@ -63,7 +64,7 @@ struct CudaMatrix : matrix {
     WeightTiles tiles;
     bool holds_integers; // a screen's copy: laid out like FP8, with a scale for each row
 
-    bool is_fp8() const { return input != FEED_PLAIN; }
+    bool is_fp8() const { return input == FEED_FP8 || input == FEED_FP8_ROW; } // on both sides
     int value_bytes() const { return is_fp8() ? 1 : 2; }
 };
 
@@ -80,7 +81,11 @@ struct Allocation;
 struct uploader;
 struct Blas;
 struct Branch;
+struct Collectives;
+struct Fetcher;
+struct PooledWork;
 struct Recorder;
+struct WindowWork;
 
 struct CudaDevice : device {
     cudaStream_t stream, copy_lanes[COPY_LANES];
@@ -100,6 +105,10 @@ struct CudaDevice : device {
     Branch *branch;      // a second stream, which swaps its own stream, scratch and next_waits with these
     Recorder *recorder;  // of the stages of a one-launch layer
     bool is_recording;
+    Collectives *collectives;
+    Fetcher *fetcher; // of Engram's rows
+    PooledWork *pooled_work;
+    WindowWork *window_work;
 };
 
 inline CudaDevice *as_cuda(device *d) {

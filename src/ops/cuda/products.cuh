@@ -15,9 +15,10 @@ struct FedRows {
 };
 
 inline FedRows fed_rows(const CudaRows *in, feed form) {
-    return form == FEED_FP8       ? FedRows{in->fp8, in->scales}
-           : form == FEED_FP8_ROW ? FedRows{in->row_fp8, in->row_scales}
-                                  : FedRows{in->plain, nullptr};
+    return form == FEED_FP8         ? FedRows{in->fp8, in->scales}
+           : form == FEED_FP8_ROW   ? FedRows{in->row_fp8, in->row_scales}
+           : form == FEED_FP8_GROUP ? FedRows{in->grouped, nullptr}
+                                    : FedRows{in->plain, nullptr};
 }
 
 // For up to SKINNY_MAX_ROWS rows. Up to two products of one input share the launch, if both or neither are
