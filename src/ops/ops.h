@@ -235,8 +235,6 @@ typedef struct {
     bool (*index_at_once)(device *d, const selection *out, const key_scores *scores, const index_inputs *in,
                           const index_layer *layer, const batch *b);
 
-    /* The ops from here on are the CPU's alone. */
-
     /* Sets is_tainted[i], in host memory, for each prefill i with a value in `rows` that is not finite. */
     void (*find_tainted)(device *d, bool *is_tainted, activation *rows, const batch *b);
 
@@ -254,6 +252,8 @@ typedef struct {
      * has a multiple of MX_GROUP columns. */
     void (*linear_groups)(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
 
+    /* For streams of `width`. This and prepare_engram are NULL on a back end that needs nothing. */
+    bool (*prepare_streams)(device *d, int32_t width, kaon_error *err);
     /* Every stream becomes the row, and p = (1, 0, 0, 0). */
     void (*begin_streams)(device *d, const residual_streams *s, activation *in, int32_t n_rows);
     /* Stream k becomes post[k] * update + the sum over j of matrix[j][k] * stream j, and p becomes pre. */
@@ -268,6 +268,7 @@ typedef struct {
     /* `values` and `scales` are NULL for seeded random ones. */
     host_table *(*load_host_table)(device *d, const stored_tensor *values, const stored_tensor *scales,
                                    int64_t n_rows, int32_t width, kaon_error *err);
+    bool (*prepare_engram)(device *d, const engram_layer *layer, kaon_error *err);
     /* Fills ngrams[n_rows][longest] with each row's classes, newest first, and writes the ring. */
     void (*recall_classes)(device *d, int32_t *ngrams, const ngram_history *history, const batch *b);
     /* Fills table_rows[n_rows][n_columns], and starts to fetch those rows beside the ops that follow. */

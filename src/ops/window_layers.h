@@ -104,7 +104,7 @@ typedef struct {
 } ngram_history;
 
 /* Rows of E4M3 with a power of two for each MX_GROUP. They stay in the host's memory or the file's mapping.
- * Back ends extend this header. */
+ * host_table.h reads them. */
 typedef struct {
     int64_t n_rows;
     int32_t width;
