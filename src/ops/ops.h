@@ -70,6 +70,11 @@ typedef struct {
     bool rounds_as_trained;
     /* All ranks, and those that deal out this one's latent caches. NULL for a group of one. */
     rank_group *ranks, *context_ranks;
+    int32_t place_on_host;       /* picks the GPU */
+    bool has_no_peers;           /* the groups only echo this rank, so nothing need leave the device */
+    bool one_launch_collectives; /* one-launch kernels reach the other ranks' memory themselves */
+    /* For tests, or 0: how many SMs the one-launch kernels count on, and how long they wait for a rank. */
+    int32_t n_sms, peer_patience_ms;
 } device_options;
 
 typedef struct {
@@ -238,7 +243,10 @@ typedef struct {
     /* Sets is_tainted[i], in host memory, for each prefill i with a value in `rows` that is not finite. */
     void (*find_tainted)(device *d, bool *is_tainted, activation *rows, const batch *b);
 
-    /* Every rank's rows become the sum of all ranks', added by rising rank. */
+    /* All ranks call it together, after their prepare ops and before any collective. It may be repeated. NULL
+     * on a back end that needs only the groups. */
+    bool (*connect_ranks)(device *d, kaon_error *err);
+    /* Every rank's rows become the sum of all ranks', added by rising rank unless NCCL adds them. */
     void (*sum_ranks)(device *d, activation *rows, int32_t n_rows);
     /* Rank i's first `width` columns go to out's from i * width on, as far as `out` reaches. */
     void (*join_ranks)(device *d, activation *out, activation *own, int32_t width, int32_t n_rows);
@@ -313,6 +321,7 @@ struct device {
     const device_ops *ops;
     device_kind kind;
     char name[96];
+    uint64_t card; /* equal for devices that are one GPU; 0 for a CPU */
     int64_t total_bytes;
     device_options options;
 };

@@ -82,6 +82,7 @@ struct uploader;
 struct Blas;
 struct Branch;
 struct Collectives;
+struct ContextWork;
 struct Fetcher;
 struct PooledWork;
 struct Recorder;
@@ -90,6 +91,7 @@ struct WindowWork;
 struct CudaDevice : device {
     cudaStream_t stream, copy_lanes[COPY_LANES];
     cudaEvent_t fences[2];
+    int gpu; // CUDA's number for it
     int n_sms;
     int n_dummy_parts;
     kaon_error lost; // the first failure, which wait_fence reports
@@ -106,7 +108,8 @@ struct CudaDevice : device {
     Recorder *recorder;  // of the stages of a one-launch layer
     bool is_recording;
     Collectives *collectives;
-    Fetcher *fetcher; // of Engram's rows
+    ContextWork *context_work; // of latent attention and the indexer across ranks
+    Fetcher *fetcher;          // of Engram's rows
     PooledWork *pooled_work;
     WindowWork *window_work;
 };
