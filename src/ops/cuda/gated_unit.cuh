@@ -9,8 +9,15 @@ __device__ inline float soft_clamp(float x, float bound) {
     return y * y < 0x1p-8f ? x * (1 - y * y * (1.0f / 3)) : far;
 }
 
+// Unlike fminf, it keeps a NaN.
+__device__ inline float at_most(float x, float bound) {
+    return x > bound ? bound : x;
+}
+
 __device__ inline float apply_unit(const gated_unit &unit, float gate, float up) {
     if (unit.kind == gated_unit::UNIT_SWIGLU)
         return silu(gate) * up;
+    if (unit.kind == gated_unit::UNIT_CLAMPED)
+        return silu(at_most(gate, unit.gate_bound)) * copysignf(at_most(fabsf(up), unit.up_bound), up);
     return soft_clamp(gate, unit.gate_bound) * sigmoid(gate) * soft_clamp(up, unit.up_bound);
 }
