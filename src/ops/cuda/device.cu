@@ -1,6 +1,7 @@
 // The CUDA device: memory, launches, fences and graphs.
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/one_launch.cuh"
+#include "ops/cuda/pooled_ops.cuh"
 #include "ops/cuda/products.cuh"
 extern "C" {
 #include "base/memory.h"
@@ -276,6 +277,11 @@ static constexpr device_ops make_ops() {
     ops.best_keys = cuda_best_keys;
     ops.admits_index = cuda_admits_index;
     ops.index_at_once = cuda_index_at_once;
+    ops.prepare_pooling = cuda_prepare_pooling;
+    ops.pool_rows = cuda_pool_rows;
+    ops.write_pooled_keys = cuda_write_pooled_keys;
+    ops.prepare_pooled_index = cuda_prepare_pooled_index;
+    ops.select_pooled = cuda_select_pooled;
     ops.sample = cuda_sample;
     ops.argmax = cuda_argmax;
     ops.new_screen = cuda_new_screen;
