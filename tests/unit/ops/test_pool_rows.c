@@ -1,4 +1,5 @@
 /* pool_rows and write_pooled_keys: against FP64, and the same bits however a text is run. */
+#include "host_twin.h"
 #include "step_script.h"
 #include "turned_reference.h"
 
@@ -18,7 +19,8 @@ typedef struct {
     float *inputs, *key_inputs; /* by text */
     first_results results;
     device *d;
-    pooled_layer layer;
+    pooled_layer layer, device_layer; /* the first is in the host's memory */
+    char *device_pool; /* a GPU's copy */
     activation *in, *keys, *latents, *spare;
 } pooling_rig;
 
@@ -76,14 +78,39 @@ static void read_cached(pooled_result *out, const pooled_layer *layer, const bat
     unpack_row(out->key, page, layer->key_packing, layer->key_width);
 }
 
+static void run_ops(pooling_rig *r, const batch *b, unsigned feeds) {
+    r->d->ops->pool_rows(r->d, r->latents, feeds, r->in, &r->device_layer, b);
+    r->d->ops->write_pooled_keys(r->d, r->keys, &r->device_layer, b);
+}
+
+static void run_on_gpu(pooling_rig *r, const batch *b, int32_t n_words) {
+    device *d = r->d;
+    int64_t bytes = b->n_pages * b->page_bytes;
+    if (!r->device_pool)
+        r->device_pool = poisoned_pool(d, bytes);
+    d->ops->copy(d, r->device_pool, b->pool, bytes);
+    batch step = batch_on(d, b, n_words, r->device_pool);
+    run_ops(r, &step, FEED_PLAIN | FEED_FP8_GROUP);
+    from_device(d, b->pool, r->device_pool, bytes);
+    float *want = read_back(d, r->latents, FEED_PLAIN, b->n_rows), *got = read_back(d, r->latents, FEED_FP8_GROUP, b->n_rows);
+    round_through_packing(want, want, PACKED_FP8, b->n_rows * r->layer.width);
+    for (int32_t i = 0; i < b->n_rows * r->layer.width; i++)
+        assert_true(got[i] == want[i] || isnan(want[i]));
+    free(want);
+    free(got);
+}
+
 static void run_step(void *context, const batch *b, const int32_t *texts) {
     pooling_rig *r = context;
     device *d = r->d;
     write_text_rows(d, r->in, r->inputs, b, texts);
     write_text_rows(d, r->keys, r->key_inputs, b, texts);
-    d->ops->pool_rows(d, r->latents, FEED_PLAIN | FEED_FP8, r->in, &r->layer, b);
-    d->ops->write_pooled_keys(d, r->keys, &r->layer, b);
-    judge_feed(d, r->latents, r->spare, b->n_rows);
+    if (d->kind == DEVICE_CUDA) {
+        run_on_gpu(r, b, SCRIPT_SLOTS * TEXT_LENGTH / PAGE_TOKENS);
+    } else {
+        run_ops(r, b, FEED_PLAIN | FEED_FP8);
+        judge_feed(d, r->latents, r->spare, b->n_rows);
+    }
     float *latents = read_back(d, r->latents, FEED_PLAIN, b->n_rows);
     for (int32_t row = 0, width = r->layer.width; row < b->n_rows; row++) {
         pooled_result got = {0};
@@ -120,38 +147,37 @@ static pooled_layer layer_for(device *d, const pooling_case *c) {
                           .pending_offset = 80};
 }
 
-static void play(pooling_rig *r, uint64_t seed, int32_t longest_chunk, int32_t threads) {
+static void open_rig(pooling_rig *r, device *host, int32_t threads) {
     const pooling_case *c = r->c;
     device *d = r->d = harness_open_with((device_options){.threads = threads,
                                                           .max_rows = SCRIPT_ROWS,
                                                           .quantises_inputs = true,
                                                           .rounds_as_trained = c->rounds_as_trained});
     kaon_error err;
-    r->layer = layer_for(d, c);
-    assert_true(d->ops->prepare_pooling(d, &r->layer, &err));
+    r->layer = layer_for(host, c);
+    r->device_layer = layer_for(d, c);
+    r->device_pool = NULL;
+    assert_true(d->ops->prepare_pooling(d, &r->device_layer, &err));
     r->in = new_rows(d, ROWS_SCORES, SCRIPT_ROWS, input_width(c), NULL);
     r->keys = new_rows(d, ROWS_SCORES, SCRIPT_ROWS, c->key_width, NULL);
     r->latents = new_rows(d, ROWS_INPUT, SCRIPT_ROWS, c->width, NULL);
     r->spare = new_rows(d, ROWS_INPUT, SCRIPT_ROWS, c->width, NULL);
+}
+
+static void play(pooling_rig *r, uint64_t seed, int32_t longest_chunk, int32_t threads) {
+    const pooling_case *c = r->c;
+    device *host = open_cpu((device_options){.threads = 1});
+    open_rig(r, host, threads);
     byte_span ring = {r->layer.pending_offset, r->layer.n_pending_rows * input_width(c) * 4};
     byte_span rows = {r->layer.page_offset, page_share(c->ratio, c->packing, c->width)};
     byte_span keys = {r->layer.key_page_offset, page_share(c->ratio, c->key_packing, c->key_width)};
-    play_script(d, &(step_script){seed, longest_chunk, ring, {rows, keys}, run_step, r});
-    d->ops->close(d);
+    play_script(host, &(step_script){seed, longest_chunk, ring, {rows, keys}, run_step, r});
+    r->d->ops->close(r->d);
+    host->ops->close(host);
 }
 
-static void pools_by_definition_however_a_text_is_run(void **state) {
-    (void)state;
-    static const pooling_case cases[] = {
-        {2, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 3},
-        {1, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 0},
-        {2, 96, 32, 32, PACKED_F32, PACKED_F32, false, 3},
-        {2, 96, 64, 62, PACKED_F32, PACKED_F32, true, 3},
-        {1, 32, 64, 0, PACKED_F32, PACKED_FP8, false, 0},
-        {4, 64, 96, 16, PACKED_FP8, PACKED_FP4_FINELY, true, 200}, /* e^gate overflows FP32 */
-        {PAGE_TOKENS, 32, 32, 2, PACKED_FP4, PACKED_F32, false, 3},
-    };
-    for (int i = 0; i < COUNT_OF(cases); i++) {
+static void play_cases(const pooling_case *cases, int count) {
+    for (int i = 0; i < count; i++) {
         const pooling_case *c = &cases[i];
         int32_t n_inputs = N_TEXTS * TEXT_LENGTH * input_width(c);
         pooling_rig r = {.c = c,
@@ -168,12 +194,36 @@ static void pools_by_definition_however_a_text_is_run(void **state) {
     }
 }
 
+static void pools_by_definition_however_a_text_is_run(void **state) {
+    (void)state;
+    static const pooling_case cases[] = {
+        {2, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 3},
+        {1, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 0},
+        {2, 96, 32, 32, PACKED_F32, PACKED_F32, false, 3},
+        {2, 96, 64, 62, PACKED_F32, PACKED_F32, true, 3},
+        {1, 32, 64, 0, PACKED_F32, PACKED_FP8, false, 0},
+        {4, 64, 96, 16, PACKED_FP8, PACKED_FP4_FINELY, true, 200}, /* e^gate overflows FP32 */
+        {PAGE_TOKENS, 32, 32, 2, PACKED_FP4, PACKED_F32, false, 3},
+    };
+    play_cases(cases, COUNT_OF(cases));
+}
+
+typedef struct {
+    pooled_layer layer;
+    const char *words;
+} refused_case;
+
+static void expect_refusals(const refused_case *cases, int count) {
+    device *d = harness_open_with((device_options){.max_rows = 1, .rounds_as_trained = true});
+    kaon_error err;
+    for (int i = 0; i < count; i++)
+        expect_refusal(d->ops->prepare_pooling(d, &cases[i].layer, &err), &err, cases[i].words);
+    d->ops->close(d);
+}
+
 static void refuses_shapes_that_it_cannot_run(void **state) {
     (void)state;
-    static const struct {
-        pooled_layer layer;
-        const char *words;
-    } cases[] = {
+    static const refused_case cases[] = {
         {{.ratio = 0, .width = 32, .key_width = 32}, "cannot pool 0 tokens"},
         {{.ratio = 3, .width = 32, .key_width = 32, .n_pending_rows = 9}, "cannot pool 3 tokens"},
         {{.ratio = 4, .width = 32, .key_width = 32, .n_pending_rows = 3}, "ring of as many rows, and has 3"},
@@ -183,20 +233,83 @@ static void refuses_shapes_that_it_cannot_run(void **state) {
         {{.ratio = 1, .width = 64, .key_width = 32, .rotation.dim = 64}, "index keys have 64 rotary"},
         {{.ratio = 1, .width = 64, .key_width = 32, .rotation.dim = 7}, "pooled rows have 7 rotary"},
     };
-    device *d = harness_open(1, 1);
-    kaon_error err;
-    for (int i = 0; i < COUNT_OF(cases); i++)
-        expect_refusal(d->ops->prepare_pooling(d, &cases[i].layer, &err), &err, cases[i].words);
-    d->ops->close(d);
+    expect_refusals(cases, COUNT_OF(cases));
+}
+
+static void cuda_pools_by_definition_however_a_text_is_run(void **state) {
+    (void)state;
+    static const pooling_case cases[] = {
+        {2, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 3},
+        {1, 512, 128, 64, PACKED_FP4_FINELY, PACKED_FP4, true, 0},
+        {2, 384, 128, 4, PACKED_FP4_FINELY, PACKED_FP4, true, 200}, /* e^gate overflows FP32 */
+        {1, 128, 128, 128, PACKED_FP4_FINELY, PACKED_FP4, true, 0},
+    };
+    play_cases(cases, COUNT_OF(cases));
+}
+
+static void expect_packed(const char *got, const float *values, row_packing packing, int32_t width) {
+    char want[MAX_EXACT_WIDTH];
+    pack_row(want, values, packing, width);
+    assert_memory_equal(got, want, (size_t)packed_row_bytes(packing, width));
+}
+
+/* With one norm, one input and no turn, both a row and its key are the latent, packed. The norm's weights take
+ * it from zero and subnormal sizes to where scales saturate. */
+static void cuda_packs_as_pack_row_does(void **state) {
+    (void)state;
+    enum { WIDTH = 128, PAGE_BYTES = 3 * CACHE_ALIGNMENT };
+    static const pooling_case c = {1, WIDTH, WIDTH, 0, PACKED_FP4_FINELY, PACKED_FP4, true, 0};
+    device *host = open_cpu((device_options){.threads = 1});
+    pooling_rig r = {.c = &c};
+    open_rig(&r, host, 1);
+    step_seq seq = {.n_rows = PAGE_TOKENS};
+    batch b = harness_batch(host, &seq, 1, (int32_t[]){0}, 1);
+    b.pool = poisoned_pool(host, b.page_bytes = PAGE_BYTES);
+    b.n_pages = 1;
+    for (int exponent = -136; exponent < 124; exponent++) {
+        float *inputs = random_floats((uint64_t)exponent, PAGE_TOKENS * WIDTH, 0, 1), weights[WIDTH];
+        for (int i = 0; i < WIDTH; i++)
+            weights[i] = ldexpf(1 + (float)(i / PACKED_GROUP) / 4, exponent);
+        r.device_layer.norm.weight = r.device_layer.key_norm.weight = to_device(r.d, weights, sizeof weights);
+        r.d->ops->write_rows(r.d, r.in, inputs, PAGE_TOKENS);
+        r.d->ops->write_rows(r.d, r.keys, inputs, PAGE_TOKENS);
+        run_on_gpu(&r, &b, 1);
+        float *latents = read_back(r.d, r.latents, FEED_PLAIN, PAGE_TOKENS);
+        for (int row = 0; row < PAGE_TOKENS; row++) {
+            expect_packed(b.pool + r.layer.page_offset + row * packed_row_bytes(c.packing, WIDTH), latents + row * WIDTH, c.packing, WIDTH);
+            expect_packed(b.pool + r.layer.key_page_offset + row * packed_row_bytes(c.key_packing, WIDTH), latents + row * WIDTH, c.key_packing, WIDTH);
+        }
+        free(latents);
+        free(inputs);
+    }
+    r.d->ops->close(r.d);
+    host->ops->close(host);
+}
+
+static void cuda_refuses_shapes_that_it_cannot_run(void **state) {
+    (void)state;
+    static const refused_case cases[] = {
+        {{.ratio = 4, .width = 128, .key_width = 128, .n_pending_rows = 9}, "cannot pool 4 tokens"},
+        {{.ratio = 2, .width = 128, .key_width = 128, .n_pending_rows = 1}, "ring of 2 rows, and has 1"},
+        {{.ratio = 1, .width = 96, .key_width = 128}, "pooled rows have 96 dimensions"},
+        {{.ratio = 1, .width = 4096, .key_width = 128}, "pooled rows have 4096 dimensions"},
+        {{.ratio = 1, .width = 128, .key_width = 64}, "index keys have 64 dimensions"},
+        {{.ratio = 1, .width = 128, .key_width = 128, .rotation.dim = 62}, "have 62 rotary"},
+        {{.ratio = 1, .width = 128, .key_width = 128, .packing = PACKED_F32}, "only in FP4"},
+    };
+    expect_refusals(cases, COUNT_OF(cases));
 }
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(pool_rows))
-        return 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pools_by_definition_however_a_text_is_run),
         cmocka_unit_test(refuses_shapes_that_it_cannot_run),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest gpu_tests[] = {
+        cmocka_unit_test(cuda_pools_by_definition_however_a_text_is_run),
+        cmocka_unit_test(cuda_packs_as_pack_row_does),
+        cmocka_unit_test(cuda_refuses_shapes_that_it_cannot_run),
+    };
+    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL) : cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,135 +4,12 @@
 #include "key_lists.h"
 #include "ops/cpu/cpu.h"
 #include "pooled_reference.h"
-#include "score_patterns.h"
-#include "thread_ranks.h"
+#include "pooled_rig.h"
+#include "host_twin.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { N_TABLES = 2, KEY_OFFSET = 48 };
-
-typedef struct {
-    int32_t ratio, n_heads, key_width, rotary_dim;
-    row_packing packing;
-    bool rounds_as_trained;
-    int32_t top_k, block_rows, n_blocks;
-    int32_t length, threads;
-} index_case;
-
-/* Two page tables, whose pages alternate and fall, each with keys of its own. */
-typedef struct {
-    const index_case *c;
-    device *d; /* rank 0's */
-    thread_ranks *ranks;
-    int n_ranks;
-    pooled_layer pooled;
-    pooled_indexer layers[3]; /* by their use of candidates */
-    int32_t n_keys, n_pages;  /* of a table */
-    int32_t *words;
-    float *keys; /* [N_TABLES][n_keys][key_width] */
-    char *pool;
-    int64_t page_bytes;
-    bool has_exact_scores; /* each is the first value of its key, or that negated */
-    uint64_t n_draws;
-} index_rig;
-
-static int32_t place_of(const index_rig *r, int32_t pages_at, int32_t key) {
-    int32_t position = key * r->c->ratio;
-    return r->words[pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS / r->c->ratio;
-}
-
-static device *device_of(const index_rig *r, int rank) {
-    return rank ? rank_device(r->ranks, rank) : r->d;
-}
-
-static void open_rig_of_ranks(index_rig *r, const index_case *c, int n_ranks) {
-    device_options options = {.threads = c->threads, .max_context = c->length};
-    options.rounds_as_trained = c->rounds_as_trained;
-    *r = (index_rig){c, .n_ranks = n_ranks, .n_keys = c->length / c->ratio};
-    r->ranks = n_ranks > 1 ? thread_ranks_open(n_ranks, 1, options) : NULL;
-    r->d = r->ranks ? rank_device(r->ranks, 0) : harness_open_with(options);
-    r->pooled = (pooled_layer){.ratio = c->ratio,
-                               .width = MAX_EXACT_WIDTH,
-                               .key_width = c->key_width,
-                               .rotation = falling_rotation(r->d, c->rotary_dim),
-                               .key_packing = c->packing,
-                               .key_page_offset = KEY_OFFSET,
-                               .n_pending_rows = c->ratio};
-    for (int use = 0; use < COUNT_OF(r->layers); use++) {
-        kaon_error err;
-        bool has_blocks = use != CANDIDATES_UNUSED;
-        r->layers[use] = (pooled_indexer){c->n_heads, use, has_blocks * c->block_rows,
-                                          has_blocks * c->n_blocks, &r->pooled};
-        for (int rank = 0; rank < n_ranks; rank++)
-            assert_true(r->d->ops->prepare_pooled_index(device_of(r, rank), &r->layers[use], &err));
-    }
-    r->n_pages = ceil_div(c->length, PAGE_TOKENS);
-    r->words = calloc((size_t)r->n_pages * N_TABLES, sizeof *r->words);
-    for (int32_t i = 0; i < r->n_pages * N_TABLES; i++)
-        r->words[i] = (r->n_pages - 1 - i % r->n_pages) * N_TABLES + i / r->n_pages;
-    r->page_bytes =
-        round_up_i64(KEY_OFFSET + PAGE_TOKENS * packed_row_bytes(c->packing, c->key_width), CACHE_ALIGNMENT);
-    r->pool = poisoned_pool(r->d, r->n_pages * N_TABLES * r->page_bytes);
-}
-
-static void open_rig(index_rig *r, const index_case *c) {
-    open_rig_of_ranks(r, c, 1);
-}
-
-static void close_rig(index_rig *r) {
-    if (r->ranks)
-        thread_ranks_close(r->ranks);
-    else
-        r->d->ops->close(r->d);
-    free(r->words);
-    free(r->keys);
-}
-
-/* The rig takes the keys, and leaves in them what the cache holds. */
-static void store_keys(index_rig *r, float *keys) {
-    int32_t width = r->c->key_width, bytes = packed_row_bytes(r->c->packing, width);
-    r->keys = keys;
-    for (int32_t i = 0; i < N_TABLES * r->n_keys; i++, keys += width) {
-        int32_t place = place_of(r, i / r->n_keys * r->n_pages, i % r->n_keys);
-        char *row = r->pool + place / PAGE_TOKENS * r->page_bytes + KEY_OFFSET + place % PAGE_TOKENS * bytes;
-        pack_row(row, keys, r->c->packing, width);
-        unpack_row(keys, row, r->c->packing, width);
-    }
-}
-
-static void store_pattern(index_rig *r, score_pattern kind, int32_t nan_period) {
-    int64_t width = r->c->key_width;
-    float *keys = calloc((size_t)(N_TABLES * r->n_keys * width), sizeof *keys);
-    float *scores = calloc((size_t)r->n_keys, sizeof *scores);
-    for (int64_t table = 0; table < N_TABLES; table++) {
-        fill_scores(scores, kind, (uint64_t)table, r->n_keys);
-        for (int32_t i = 0; i < r->n_keys; i++)
-            keys[(table * r->n_keys + i) * width] = nan_period && i % nan_period == 0 ? NAN : scores[i];
-    }
-    free(scores);
-    store_keys(r, keys);
-    r->has_exact_scores = true;
-}
-
-static void draw_query(index_rig *r, float *queries, float *head_weights) {
-    int32_t n_heads = r->c->n_heads, n_values = n_heads * r->c->key_width;
-    float *drawn = random_floats(++r->n_draws, n_values + n_heads, 0, 2);
-    round_through(drawn, DT_BF16, n_values + n_heads);
-    memcpy(queries, drawn, (size_t)n_values * sizeof *drawn);
-    memcpy(head_weights, drawn + n_values, (size_t)n_heads * sizeof *drawn);
-    free(drawn);
-    if (!r->has_exact_scores)
-        return;
-    /* relu(x) - relu(-x), from two heads of 32. */
-    float sign = r->n_draws % 3 ? 1 : -1;
-    memset(queries, 0, (size_t)n_values * sizeof *queries);
-    queries[0] = sign;
-    queries[r->c->key_width] = -sign;
-    head_weights[0] = 8;
-    head_weights[1] = -8;
-}
 
 typedef struct {
     float *queries, *head_weights;
@@ -140,7 +17,7 @@ typedef struct {
 } posed_rows;
 
 /* Draws a query until its answer is beyond doubt. Seat 1 is spoiled: its scores are all NaN. */
-static pooled_answer pose_row(index_rig *r, pooled_question q, const step_seq *seq, float *queries,
+static pooled_answer pose_row(pooled_rig *r, pooled_question q, const step_seq *seq, float *queries,
                               float *head_weights) {
     enum { MAX_DRAWS = 1000 };
     q.queries = queries;
@@ -158,7 +35,7 @@ static pooled_answer pose_row(index_rig *r, pooled_question q, const step_seq *s
 }
 
 /* `made` has the blocks that a row reads, through `source_rows` unless that is NULL. */
-static posed_rows pose_rows(index_rig *r, const pooled_indexer *layer, const batch *b,
+static posed_rows pose_rows(pooled_rig *r, const pooled_indexer *layer, const batch *b,
                             const pooled_answer *made, const int32_t *source_rows) {
     int64_t n_heads = layer->n_heads, width = r->c->key_width;
     posed_rows p = {calloc((size_t)(b->n_rows * n_heads * width), sizeof(float)),
@@ -190,57 +67,13 @@ static void free_posed(posed_rows *p, int32_t n_rows) {
     free(p->head_weights);
 }
 
-/* The ranks read the same inputs and pool. */
-typedef struct {
-    selection chosen[MAX_THREAD_RANKS], blocks[MAX_THREAD_RANKS];
-    activation *queries, *head_weights;
-    const pooled_indexer *layer;
-    const batch *b;
-} select_job;
-
-static void select_on_rank(void *context, device *d, int rank) {
-    const select_job *job = context;
-    const selection *blocks = job->layer->candidates == CANDIDATES_UNUSED ? NULL : &job->blocks[rank];
-    d->ops->select_pooled(d, &job->chosen[rank], blocks, job->queries, job->head_weights, job->layer, job->b);
-}
-
-static void expect_same_lists(const selection *got, const selection *want, int32_t n_rows) {
-    assert_memory_equal(got->counts, want->counts, (size_t)n_rows * sizeof(int32_t));
-    assert_memory_equal(got->keys, want->keys, (size_t)n_rows * (size_t)want->top_k * sizeof(int32_t));
-}
-
-static selection run_select(index_rig *r, const selection *blocks, const pooled_indexer *layer,
-                            const batch *b, const float *queries, const float *head_weights) {
-    device *d = r->d;
-    bool makes_blocks = layer->candidates == CANDIDATES_MADE;
-    select_job job = {.layer = layer, .b = b};
-    job.queries = new_rows(d, ROWS_PRODUCT, b->n_rows, layer->n_heads * r->c->key_width, queries);
-    job.head_weights = new_rows(d, ROWS_SCORES, b->n_rows, layer->n_heads, head_weights);
-    for (int rank = 0; rank < r->n_ranks; rank++) {
-        job.chosen[rank] = new_selection(d, b->n_rows, r->c->top_k);
-        if (blocks)
-            job.blocks[rank] = rank && makes_blocks ? new_selection(d, b->n_rows, blocks->top_k) : *blocks;
-        poison_scratch(device_of(r, rank));
-    }
-    if (r->ranks)
-        run_on_ranks(r->ranks, select_on_rank, &job);
-    else
-        select_on_rank(&job, d, 0);
-    for (int rank = 1; rank < r->n_ranks; rank++) {
-        expect_same_lists(&job.chosen[rank], job.chosen, b->n_rows);
-        if (makes_blocks)
-            expect_same_lists(&job.blocks[rank], job.blocks, b->n_rows);
-    }
-    return job.chosen[0];
-}
-
 static void expect_list(const selection *got, int32_t row, const int32_t *want, int32_t count) {
     assert_int_equal(got->counts[row], count);
     for (int32_t i = 0; i < got->top_k; i++)
         assert_int_equal(got->keys[row * got->top_k + i], i < count ? want[i] : NOT_LISTED);
 }
 
-static posed_rows judge_layer(index_rig *r, int use, const selection *blocks, const batch *b,
+static posed_rows judge_layer(pooled_rig *r, int use, const selection *blocks, const batch *b,
                               const pooled_answer *made) {
     posed_rows p = pose_rows(r, &r->layers[use], b, made, blocks ? blocks->source_rows : NULL);
     selection chosen = run_select(r, blocks, &r->layers[use], b, p.queries, p.head_weights);
@@ -254,15 +87,8 @@ static posed_rows judge_layer(index_rig *r, int use, const selection *blocks, co
     return p;
 }
 
-static batch batch_of(const index_rig *r, step_seq *seqs, int32_t n_seqs) {
-    batch b = harness_batch(r->d, seqs, n_seqs, r->words, N_TABLES * r->n_pages);
-    b.pool = r->pool;
-    b.page_bytes = r->page_bytes;
-    return b;
-}
-
 /* Every use of candidates, which are also read from stretches. */
-static void judge_batch(index_rig *r, step_seq *seqs, int32_t n_seqs) {
+static void judge_batch(pooled_rig *r, step_seq *seqs, int32_t n_seqs) {
     batch b = batch_of(r, seqs, n_seqs);
     selection blocks = new_selection(r->d, b.n_rows, r->c->n_blocks);
     posed_rows unused = judge_layer(r, CANDIDATES_UNUSED, NULL, &b, NULL);
@@ -281,7 +107,7 @@ static void judge_batch(index_rig *r, step_seq *seqs, int32_t n_seqs) {
     free_posed(&cut_read, cut.b.n_rows);
 }
 
-static void judge_mixed_batch(index_rig *r, int32_t n_from_start, int32_t n_at_end) {
+static void judge_mixed_batch(pooled_rig *r, int32_t n_from_start, int32_t n_at_end) {
     int32_t length = r->c->length;
     step_seq seqs[] = {
         {.seat = 0, .n_rows = 3, .position = length - 3, .tokens_at = -1},
@@ -295,7 +121,7 @@ static void judge_mixed_batch(index_rig *r, int32_t n_from_start, int32_t n_at_e
 
 static void chooses_as_a_sort_of_exact_scores_does(void **state) {
     (void)state;
-    static const index_case cases[] = {
+    static const pooled_case cases[] = {
         {1, 32, 128, 64, PACKED_FP4, true, 24, 8, 6, 130, 2},
         {2, 16, 64, 64, PACKED_FP4, true, 10, 4, 5, 300, 1},
         {2, 17, 32, 16, PACKED_F32, false, 7, 3, 2, 900, 3}, /* too few candidates to leave a choice */
@@ -303,8 +129,8 @@ static void chooses_as_a_sort_of_exact_scores_does(void **state) {
         {4, 12, 96, 0, PACKED_FP8, false, 1, 1, 9, 200, 1},
         {1, 12, 32, 2, PACKED_FP4_FINELY, true, 3, 16, 1, 100, 1}, /* only the newest block */
     };
-    for (const index_case *c = cases; c < cases + COUNT_OF(cases); c++) {
-        index_rig r;
+    for (const pooled_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        pooled_rig r;
         open_rig(&r, c);
         store_keys(&r, random_floats(1, N_TABLES * r.n_keys * c->key_width, 0, 2));
         judge_mixed_batch(&r, 90, 20);
@@ -312,41 +138,41 @@ static void chooses_as_a_sort_of_exact_scores_does(void **state) {
     }
 }
 
-static void judge_pattern(const index_case *c, score_pattern kind, int32_t nan_period, int32_t n_at_end) {
-    index_rig r;
+static void judge_pattern(const pooled_case *c, score_pattern kind, int32_t nan_period, int32_t n_at_end) {
+    pooled_rig r;
     open_rig(&r, c);
     store_pattern(&r, kind, nan_period);
     judge_mixed_batch(&r, 40, n_at_end);
     close_rig(&r);
 }
 
+static const score_pattern tying_patterns[] = {ALL_EQUAL, FEW_VALUES, NEGATIVE, ALL_NAN, LAST_BITS, RISING, LATE_TIES};
+
 static void ties_go_to_the_earlier_row_and_nan_comes_last(void **state) {
     (void)state;
-    static const index_case c = {1, 2, 32, 0, PACKED_F32, false, 20, 4, 7, 700, 2};
-    static const score_pattern kinds[] = {ALL_EQUAL, FEW_VALUES, NEGATIVE, ALL_NAN,
-                                          LAST_BITS, RISING,     LATE_TIES};
-    for (int i = 0; i < COUNT_OF(kinds); i++) {
-        judge_pattern(&c, kinds[i], 0, 5);
-        judge_pattern(&c, kinds[i], 3, 5);
+    static const pooled_case c = {1, 2, 32, 0, PACKED_F32, false, 20, 4, 7, 700, 2};
+    for (int i = 0; i < COUNT_OF(tying_patterns); i++) {
+        judge_pattern(&c, tying_patterns[i], 0, 5);
+        judge_pattern(&c, tying_patterns[i], 3, 5);
     }
 }
 
 static void threads_share_long_rows_in_several_waves(void **state) {
     (void)state;
     /* Rows, blocks and candidates are each ranked in parts. */
-    static const index_case c = {1, 2, 32, 0, PACKED_F32, false, 600, 2, 2500, 12500, 3};
+    static const pooled_case c = {1, 2, 32, 0, PACKED_F32, false, 600, 2, 2500, 12500, 3};
     judge_pattern(&c, FEW_VALUES, 0, 14);
     judge_pattern(&c, SPREAD, 5, 1);
 }
 
 static void ranks_choose_as_one_does(void **state) {
     (void)state;
-    static const index_case cases[] = {{1, 2, 32, 0, PACKED_F32, false, 20, 4, 40, 700, 1},
+    static const pooled_case cases[] = {{1, 2, 32, 0, PACKED_F32, false, 20, 4, 40, 700, 1},
                                        {2, 2, 32, 0, PACKED_F32, false, 90, 7, 3, 500, 2}};
     static const score_pattern kinds[] = {ALL_EQUAL, FEW_VALUES, LATE_TIES, SPREAD};
     static const int sizes[] = {2, 3, 8};
     for (int i = 0; i < COUNT_OF(cases) * COUNT_OF(kinds) * COUNT_OF(sizes); i++) {
-        index_rig r;
+        pooled_rig r;
         open_rig_of_ranks(&r, &cases[i / COUNT_OF(kinds) % COUNT_OF(cases)], sizes[i % COUNT_OF(sizes)]);
         store_pattern(&r, kinds[i % COUNT_OF(kinds)], i % 5);
         judge_mixed_batch(&r, 40, 5);
@@ -357,9 +183,9 @@ static void ranks_choose_as_one_does(void **state) {
 
 static void lists_stay_valid_when_the_group_fails(void **state) {
     (void)state;
-    static const index_case c = {1, 2, 32, 0, PACKED_F32, false, 20, 4, 7, 700, 1};
+    static const pooled_case c = {1, 2, 32, 0, PACKED_F32, false, 20, 4, 7, 700, 1};
     static const float queries[2 * 32] = {1}, weights[2] = {1};
-    index_rig r;
+    pooled_rig r;
     open_rig_of_ranks(&r, &c, 2);
     store_pattern(&r, SPREAD, 0);
     batch b = batch_of(&r, &(step_seq){.n_rows = 1, .position = c.length - 1, .tokens_at = -1}, 1);
@@ -374,8 +200,8 @@ static void lists_stay_valid_when_the_group_fails(void **state) {
 
 static void the_longest_row_fits_the_scratch(void **state) {
     (void)state;
-    static const index_case c = {1, 2, 32, 0, PACKED_FP4, true, 512, 8, 2048, 270001, 2};
-    index_rig r;
+    static const pooled_case c = {1, 2, 32, 0, PACKED_FP4, true, 512, 8, 2048, 270001, 2};
+    pooled_rig r;
     open_rig(&r, &c);
     store_pattern(&r, SPREAD, 0);
     judge_batch(&r, &(step_seq){.n_rows = 1, .position = c.length - 1, .tokens_at = -1}, 1);
@@ -386,10 +212,10 @@ static void the_longest_row_fits_the_scratch(void **state) {
 static void lists_do_not_depend_on_the_batch_or_the_threads(void **state) {
     (void)state;
     enum { N_ROWS = 70 };
-    index_case cases[] = {{2, 20, 64, 32, PACKED_F32, false, 30, 4, 9, 2000, 1}, {0}};
+    pooled_case cases[] = {{2, 20, 64, 32, PACKED_F32, false, 30, 4, 9, 2000, 1}, {0}};
     cases[1] = cases[0];
     cases[1].threads = 3;
-    index_rig whole, alone;
+    pooled_rig whole, alone;
     open_rig(&whole, &cases[0]);
     open_rig(&alone, &cases[1]);
     int32_t n_values = N_TABLES * whole.n_keys * cases->key_width, first = cases->length - N_ROWS;
@@ -428,31 +254,171 @@ static void scratch_does_not_grow_with_rows_times_context(void **state) {
     d->ops->close(d);
 }
 
+typedef struct {
+    pooled_indexer layer;
+    const char *words;
+} refused_case;
+
+static void expect_refusals(const refused_case *cases, int count) {
+    device *d = harness_open_with((device_options){.max_rows = 1, .rounds_as_trained = true});
+    kaon_error err;
+    for (int i = 0; i < count; i++)
+        expect_refusal(d->ops->prepare_pooled_index(d, &cases[i].layer, &err), &err, cases[i].words);
+    d->ops->close(d);
+}
+
 static void refuses_shapes_that_it_cannot_run(void **state) {
     (void)state;
     static const pooled_layer fine = {.ratio = 1, .width = 32, .key_width = 32},
                               odd = {1, 32, .key_width = 33};
-    static const struct {
-        pooled_indexer layer;
-        const char *words;
-    } cases[] = {
+    static const refused_case cases[] = {
         {{0, CANDIDATES_UNUSED, 0, 0, &fine}, "at least one head"},
         {{1, CANDIDATES_UNUSED, 0, 0, &odd}, "index keys have 33 dimensions"},
         {{1, CANDIDATES_MADE, 0, 4, &fine}, "candidates has 0 rows"},
         {{1, CANDIDATES_MADE, INT32_MAX, 4, &fine}, "from 1 to 4096"},
         {{1, CANDIDATES_READ, 8, 0, &fine}, "at least one block of candidates, not 0"},
     };
-    device *d = harness_open(1, 1);
-    kaon_error err;
-    for (int i = 0; i < COUNT_OF(cases); i++)
-        expect_refusal(d->ops->prepare_pooled_index(d, &cases[i].layer, &err), &err, cases[i].words);
-    d->ops->close(d);
+    expect_refusals(cases, COUNT_OF(cases));
+}
+
+static void cuda_chooses_as_a_sort_of_exact_scores_does(void **state) {
+    (void)state;
+    static const pooled_case cases[] = {
+        {1, 32, 128, 64, PACKED_FP4, true, 24, 8, 6, 130, 1},
+        {2, 16, 128, 64, PACKED_FP4, true, 24, 8, 6, 300, 1},
+        {2, 17, 128, 4, PACKED_FP4, true, 50, 8, 4, 800, 1},   /* blocks are ranked before rows are */
+        {1, 12, 128, 128, PACKED_FP4, true, 3, 8, 1, 100, 1},  /* only the newest block */
+        {1, 32, 128, 64, PACKED_FP4, true, 512, 8, 80, 1500, 1},
+    };
+    pooled_rig r;
+    for (const pooled_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        open_rig_on_gpu(&r, c);
+        store_keys(&r, random_floats(1, N_TABLES * r.n_keys * c->key_width, 0, 2));
+        judge_mixed_batch(&r, 90, 20);
+        close_rig(&r);
+    }
+    static const pooled_case far = {2, 4, 128, 64, PACKED_FP4, true, 24, 8, 6, 140001, 1};
+    open_rig_on_gpu(&r, &far);
+    store_keys(&r, random_floats(1, N_TABLES * r.n_keys * far.key_width, 0, 2));
+    judge_batch(&r, &(step_seq){.n_rows = 2, .position = far.length - 2, .tokens_at = -1}, 1);
+    close_rig(&r);
+}
+
+static void cuda_ties_go_to_the_earlier_row_and_nan_comes_last(void **state) {
+    (void)state;
+    static const pooled_case c = {1, 2, 128, 0, PACKED_FP4, true, 20, 8, 7, 700, 1};
+    for (int i = 0; i < 2 * COUNT_OF(tying_patterns); i++) {
+        pooled_rig r;
+        open_rig_on_gpu(&r, &c);
+        store_pattern(&r, tying_patterns[i / 2], i % 2 * 3);
+        judge_mixed_batch(&r, 40, 5);
+        close_rig(&r);
+    }
+}
+
+/* Without a turn, and with weights in eighths, no sum rounds. So the lists must be equal, ties and all. */
+static void expect_the_cpus_lists(pooled_rig *r, step_seq *seqs, int32_t n_seqs) {
+    batch b = batch_of(r, seqs, n_seqs);
+    int64_t n_heads = r->c->n_heads, width = n_heads * r->c->key_width;
+    float *queries = calloc((size_t)(b.n_rows * width), sizeof(float)),
+          *weights = calloc((size_t)(b.n_rows * n_heads), sizeof(float));
+    selection blocks = new_selection(r->d, b.n_rows, r->c->n_blocks),
+              cpu_blocks = new_selection(r->d, b.n_rows, r->c->n_blocks);
+    for (const pooled_indexer *layer = r->layers; layer < r->layers + COUNT_OF(r->layers); layer++) {
+        for (int32_t row = 0; row < b.n_rows; row++)
+            draw_query(r, queries + row * width, weights + row * n_heads);
+        for (int64_t i = 0; i < b.n_rows * n_heads; i++)
+            weights[i] = rintf(8 * weights[i]) / 8;
+        selection got = run_select(r, &blocks, layer, &b, queries, weights);
+        selection want = select_on_cpu(r, &cpu_blocks, layer, &b, queries, weights);
+        expect_same_lists(&got, &want, b.n_rows + 1);
+        expect_same_lists(&blocks, &cpu_blocks, b.n_rows + 1);
+    }
+    free(queries);
+    free(weights);
+}
+
+/* Decodes at the end and on both sides of where searches change their way, and two prefills. */
+static void compare_mixed_batch(pooled_rig *r, int32_t n_early, int32_t n_at_end) {
+    int32_t length = r->c->length, edge = 16384 * r->c->ratio;
+    step_seq seqs[] = {
+        {.n_rows = 6, .position = length - 6, .tokens_at = -1},
+        {.seat = -1, .n_rows = 2, .position = length / 2, .tokens_at = -1},
+        {.n_rows = 7, .position = edge - 3, .tokens_at = -1, .pages_at = r->n_pages},
+        {.n_rows = 3, .position = min_int(8 * edge - 2, length / 3), .tokens_at = -1},
+        {.n_rows = 1, .position = 300, .tokens_at = -1},
+        {.n_rows = n_early, .position = edge - n_early / 2},
+        {.n_rows = n_at_end, .position = length - n_at_end - 1, .pages_at = r->n_pages},
+    };
+    expect_the_cpus_lists(r, seqs, COUNT_OF(seqs));
+}
+
+static void cuda_lists_are_the_cpus_in_long_contexts(void **state) {
+    (void)state;
+    static const struct {
+        pooled_case c;
+        int32_t n_early, n_at_end;
+    } cases[] = {
+        {{1, 8, 128, 0, PACKED_FP4, true, 512, 8, 2048, 1 << 20, 8}, 130, 5},
+        {{2, 32, 128, 0, PACKED_FP4, true, 512, 8, 2048, 140000, 8}, 2100, 77},
+        {{1, 8, 128, 0, PACKED_FP4, true, 3000, 8, 500, 50000, 8}, 9, 9},  /* too many for a shortlist */
+        {{1, 8, 128, 0, PACKED_FP4, true, 9000, 8, 8500, 90000, 8}, 9, 9}, /* and for shared memory */
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        pooled_rig r;
+        open_rig_on_gpu(&r, &cases[i].c);
+        store_keys(&r, random_floats(1, N_TABLES * r.n_keys * r.c->key_width, 0, 2));
+        compare_mixed_batch(&r, cases[i].n_early, cases[i].n_at_end);
+        close_rig(&r);
+    }
+}
+
+static void cuda_ties_are_the_cpus_in_long_contexts(void **state) {
+    (void)state;
+    static const pooled_case c = {1, 2, 128, 0, PACKED_FP4, true, 512, 8, 2048, 150000, 8};
+    for (int i = 0; i < COUNT_OF(tying_patterns); i++) {
+        pooled_rig r;
+        open_rig_on_gpu(&r, &c);
+        store_pattern(&r, tying_patterns[i], i % 2 * 3);
+        compare_mixed_batch(&r, 4, 3);
+        close_rig(&r);
+    }
+}
+
+static void cuda_many_decodes_share_the_gpu(void **state) {
+    (void)state;
+    static const pooled_case c = {1, 32, 128, 0, PACKED_FP4, true, 64, 8, 300, 6000, 8};
+    step_seq seqs[200];
+    pooled_rig r;
+    open_rig_on_gpu(&r, &c);
+    store_keys(&r, random_floats(1, N_TABLES * r.n_keys * c.key_width, 0, 2));
+    for (int32_t i = 0; i < COUNT_OF(seqs); i++)
+        seqs[i] = (step_seq){.seat = i % 11 - 1,
+                             .n_rows = 1 + i % MAX_DECODE_ROWS,
+                             .position = i * 2477 % (c.length - MAX_DECODE_ROWS),
+                             .pages_at = i % N_TABLES * r.n_pages,
+                             .tokens_at = -1};
+    for (int32_t n_seqs = 2; n_seqs <= COUNT_OF(seqs); n_seqs *= 10)
+        expect_the_cpus_lists(&r, seqs, n_seqs);
+    close_rig(&r);
+}
+
+static void cuda_refuses_shapes_that_it_cannot_run(void **state) {
+    (void)state;
+    static const pooled_layer fine = {1, 512, 128, .packing = PACKED_FP4_FINELY, .key_packing = PACKED_FP4},
+                              narrow = {1, 512, .key_width = 64};
+    static const refused_case cases[] = {
+        {{0, CANDIDATES_UNUSED, 0, 0, &fine}, "has 0 heads"},
+        {{33, CANDIDATES_UNUSED, 0, 0, &fine}, "has 33 heads"},
+        {{1, CANDIDATES_UNUSED, 0, 0, &narrow}, "index keys have 64 dimensions"},
+        {{1, CANDIDATES_MADE, 4, 6, &fine}, "6 blocks of 4"},
+        {{1, CANDIDATES_READ, 8, 0, &fine}, "0 blocks of 8"},
+    };
+    expect_refusals(cases, COUNT_OF(cases));
 }
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(select_pooled))
-        return 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(chooses_as_a_sort_of_exact_scores_does),
         cmocka_unit_test(ties_go_to_the_earlier_row_and_nan_comes_last),
@@ -464,5 +430,13 @@ int main(int argc, char **argv) {
         cmocka_unit_test(scratch_does_not_grow_with_rows_times_context),
         cmocka_unit_test(refuses_shapes_that_it_cannot_run),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest gpu_tests[] = {
+        cmocka_unit_test(cuda_chooses_as_a_sort_of_exact_scores_does),
+        cmocka_unit_test(cuda_ties_go_to_the_earlier_row_and_nan_comes_last),
+        cmocka_unit_test(cuda_lists_are_the_cpus_in_long_contexts),
+        cmocka_unit_test(cuda_ties_are_the_cpus_in_long_contexts),
+        cmocka_unit_test(cuda_many_decodes_share_the_gpu),
+        cmocka_unit_test(cuda_refuses_shapes_that_it_cannot_run),
+    };
+    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL) : cmocka_run_group_tests(tests, NULL, NULL);
 }
