@@ -2,11 +2,19 @@
  *
  *     drive_time_pooled SEQSxROWSxCONTEXT[+kernels]...
  *
- * More than 8 rows make a prefill chunk that ends at the context. Calls follow each other in a graph, and take
- * their keys from different parts of the pages, so that those of long contexts do not come from L2. */
+ * More than 8 rows make a prefill chunk that ends at the context. Calls follow each other in a graph, and
+ * take their keys from different parts of the pages, so that those of long contexts do not come from L2. */
 #include "timing.h"
 
-enum { WIDTH = 512, KEY_WIDTH = 128, HEADS = 32, ROTARY_DIM = 64, TOP_K = 512, BLOCK_ROWS = 8, N_BLOCKS = 2048 };
+enum {
+    WIDTH = 512,
+    KEY_WIDTH = 128,
+    HEADS = 32,
+    ROTARY_DIM = 64,
+    TOP_K = 512,
+    BLOCK_ROWS = 8,
+    N_BLOCKS = 2048
+};
 enum { MAX_CONTEXT = 1 << 20, MAX_ROWS = 16384, MAX_SEQS = 64, SEQ_PAGES = MAX_CONTEXT / PAGE_TOKENS };
 enum { KEY_BYTES = 68, PART_BYTES = PAGE_TOKENS * KEY_BYTES, N_PARTS = 4, ROWS_AT = N_PARTS * PART_BYTES };
 enum { PAGE_BYTES = 9 * CACHE_ALIGNMENT, N_PAGES = 16 * SEQ_PAGES };
@@ -35,7 +43,8 @@ static char *pool_of_keys(device *d) {
         memset(pages + key * KEY_BYTES + CODE_BYTES, UNIT_SCALE - (int)(key % 2), KEY_BYTES - CODE_BYTES);
     }
     free(codes);
-    char *parts = upload(d, pages, (int64_t)SEQ_PAGES * PART_BYTES), *pool = reserve(d, (int64_t)N_PAGES * PAGE_BYTES);
+    char *parts = upload(d, pages, (int64_t)SEQ_PAGES * PART_BYTES),
+         *pool = reserve(d, (int64_t)N_PAGES * PAGE_BYTES);
     for (int64_t page = 0; page < SEQ_PAGES; page++)
         d->ops->copy(d, pool + page * PAGE_BYTES, parts + page % (SEQ_PAGES - N_PARTS) * PART_BYTES, ROWS_AT);
     for (int64_t filled = seq_bytes; filled < (int64_t)N_PAGES * PAGE_BYTES; filled *= 2)
@@ -60,14 +69,23 @@ static bool open_bench(bench *b, kaon_error *err) {
     for (int32_t i = 0; i < N_PAGES; i++)
         words[i] = i;
     rms_norm norm = {upload(d, random_values(WIDTH), WIDTH * sizeof(float)), 1e-20f};
-    b->pooled = (pooled_layer){1, WIDTH, KEY_WIDTH, norm, norm,
+    b->pooled = (pooled_layer){1,
+                               WIDTH,
+                               KEY_WIDTH,
+                               norm,
+                               norm,
                                {ROTARY_DIM, upload(d, inv_freq, ROTARY_DIM / 2 * sizeof(float))},
-                               PACKED_FP4_FINELY, PACKED_FP4, ROWS_AT, .n_pending_rows = 2, .pending_offset = ROWS_AT};
+                               PACKED_FP4_FINELY,
+                               PACKED_FP4,
+                               ROWS_AT,
+                               .n_pending_rows = 2,
+                               .pending_offset = ROWS_AT};
     b->words = upload(d, words, N_PAGES * sizeof *words);
     b->chosen = new_lists(d, TOP_K);
     b->blocks = new_lists(d, N_BLOCKS);
     b->pool = pool_of_keys(d);
-    return d->ops->prepare_pooled_index(d, &(pooled_indexer){HEADS, CANDIDATES_MADE, BLOCK_ROWS, N_BLOCKS, &b->pooled}, err);
+    return d->ops->prepare_pooled_index(
+        d, &(pooled_indexer){HEADS, CANDIDATES_MADE, BLOCK_ROWS, N_BLOCKS, &b->pooled}, err);
 }
 
 typedef enum { POOLS, SELECTS } work_kind;
@@ -103,15 +121,27 @@ static batch make_step(const bench *b, step_seq *seqs, int32_t n_seqs, int32_t s
     bool decodes = seq_rows <= MAX_DECODE_ROWS;
     int32_t n_rows = n_seqs * seq_rows, *row_seqs = xcalloc((size_t)n_rows, sizeof *row_seqs);
     for (int32_t i = 0; i < n_seqs; i++)
-        seqs[i] = (step_seq){i, i, i * seq_rows, seq_rows, context - seq_rows,
-                             .pages_at = i * ceil_div(context, PAGE_TOKENS), .tokens_at = decodes ? -1 : 0};
+        seqs[i] = (step_seq){i,
+                             i,
+                             i * seq_rows,
+                             seq_rows,
+                             context - seq_rows,
+                             .pages_at = i * ceil_div(context, PAGE_TOKENS),
+                             .tokens_at = decodes ? -1 : 0};
     for (int32_t row = 0; row < n_rows; row++)
         row_seqs[row] = row / seq_rows;
     size_t seq_bytes = (size_t)n_seqs * sizeof *seqs;
-    return (batch){n_seqs, decodes ? n_seqs : 0, decodes ? seq_rows : 1, n_rows, .host_seqs = seqs,
-                   .seqs = upload(b->d, xmemdup(seqs, seq_bytes), (int64_t)seq_bytes), .words = b->words,
-                   .row_seqs = upload(b->d, row_seqs, n_rows * (int64_t)sizeof *row_seqs), .pool = b->pool,
-                   .page_bytes = PAGE_BYTES, .n_pages = N_PAGES};
+    return (batch){n_seqs,
+                   decodes ? n_seqs : 0,
+                   decodes ? seq_rows : 1,
+                   n_rows,
+                   .host_seqs = seqs,
+                   .seqs = upload(b->d, xmemdup(seqs, seq_bytes), (int64_t)seq_bytes),
+                   .words = b->words,
+                   .row_seqs = upload(b->d, row_seqs, n_rows * (int64_t)sizeof *row_seqs),
+                   .pool = b->pool,
+                   .page_bytes = PAGE_BYTES,
+                   .n_pages = N_PAGES};
 }
 
 static bool make_inputs(inputs *in, device *d, int32_t n_rows, kaon_error *err) {
@@ -132,9 +162,11 @@ static bool time_case(const char *name, kaon_error *err) {
     int32_t n_seqs = (int32_t)strtol(name, &end, 10);
     const char *rest = end;
     int32_t seq_rows = read_count(&rest, 'x'), context = read_count(&rest, 'x');
-    if (n_seqs < 1 || n_seqs > MAX_SEQS || seq_rows < 1 || seq_rows > context || n_seqs * seq_rows > MAX_ROWS ||
-        n_seqs * ceil_div(context, PAGE_TOKENS) > N_PAGES || (*rest && strcmp(rest, "+kernels") != 0))
-        return refuse(err, "%s is no case of up to %d sequences, %d rows and %d pages", name, MAX_SEQS, MAX_ROWS, N_PAGES);
+    if (n_seqs < 1 || n_seqs > MAX_SEQS || seq_rows < 1 || seq_rows > context ||
+        n_seqs * seq_rows > MAX_ROWS || n_seqs * ceil_div(context, PAGE_TOKENS) > N_PAGES ||
+        (*rest && strcmp(rest, "+kernels") != 0))
+        return refuse(err, "%s is no case of up to %d sequences, %d rows and %d pages", name, MAX_SEQS,
+                      MAX_ROWS, N_PAGES);
     inputs in;
     if ((!b.d && !open_bench(&b, err)) || !make_inputs(&in, b.d, n_seqs * seq_rows, err))
         return false;

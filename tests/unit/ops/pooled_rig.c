@@ -27,7 +27,7 @@ void open_rig_of_ranks(pooled_rig *r, const pooled_case *c, int n_ranks) {
                                .key_width = c->key_width,
                                .rotation = falling_rotation(r->d, c->rotary_dim),
                                .packing = PACKED_FP4_FINELY,
-.key_packing = c->packing,
+                               .key_packing = c->packing,
                                .key_page_offset = KEY_OFFSET,
                                .n_pending_rows = c->ratio};
     for (int use = 0; use < COUNT_OF(r->layers); use++) {
@@ -53,7 +53,8 @@ void open_rig(pooled_rig *r, const pooled_case *c) {
 
 void open_rig_on_gpu(pooled_rig *r, const pooled_case *c) {
     open_rig(r, c);
-    r->gpu = harness_open_with((device_options){.max_rows = MOST_GPU_ROWS, .max_context = c->length, .rounds_as_trained = true});
+    r->gpu = harness_open_with(
+        (device_options){.max_rows = MOST_GPU_ROWS, .max_context = c->length, .rounds_as_trained = true});
     r->gpu_pooled = r->pooled;
     r->gpu_pooled.rotation = falling_rotation(r->gpu, c->rotary_dim);
     for (int use = 0; use < COUNT_OF(r->layers); use++) {
@@ -137,11 +138,12 @@ void expect_same_lists(const selection *got, const selection *want, int32_t n_ro
         assert_int_equal(got->counts[row], want->counts[row]);
     for (int32_t i = 0; i < n_rows * want->top_k; i++)
         if (got->keys[i] != want->keys[i])
-            fail_msg("row %d lists %d at place %d, not %d", i / want->top_k, got->keys[i], i % want->top_k, want->keys[i]);
+            fail_msg("row %d lists %d at place %d, not %d", i / want->top_k, got->keys[i], i % want->top_k,
+                     want->keys[i]);
 }
 
-selection select_on_cpu(pooled_rig *r, const selection *blocks, const pooled_indexer *layer,
-                            const batch *b, const float *queries, const float *head_weights) {
+selection select_on_cpu(pooled_rig *r, const selection *blocks, const pooled_indexer *layer, const batch *b,
+                        const float *queries, const float *head_weights) {
     device *d = r->d;
     bool makes_blocks = layer->candidates == CANDIDATES_MADE;
     select_job job = {.layer = layer, .b = b};
@@ -198,10 +200,12 @@ selection run_select(pooled_rig *r, const selection *blocks, const pooled_indexe
     int32_t n_lists = 1 + (sources ? sources[b->n_rows - 1] + 1 : b->n_rows);
     selection gpu_blocks = blocks ? upload_lists(d, blocks, n_lists) : (selection){0};
     gpu_blocks.source_rows = sources ? to_device(d, sources, column_bytes(b->n_rows)) : NULL;
-    selection chosen = new_selection(r->d, b->n_rows, r->c->top_k), gpu_chosen = new_selection(d, b->n_rows, r->c->top_k);
+    selection chosen = new_selection(r->d, b->n_rows, r->c->top_k),
+              gpu_chosen = new_selection(d, b->n_rows, r->c->top_k);
     d->ops->select_pooled(d, &gpu_chosen, blocks ? &gpu_blocks : NULL,
                           new_rows(d, ROWS_PRODUCT, b->n_rows, layer->n_heads * r->c->key_width, queries),
-                          new_rows(d, ROWS_PRODUCT, b->n_rows, layer->n_heads, head_weights), &gpu_layer, &step);
+                          new_rows(d, ROWS_PRODUCT, b->n_rows, layer->n_heads, head_weights), &gpu_layer,
+                          &step);
     download_lists(d, &chosen, &gpu_chosen, b->n_rows + 1);
     if (blocks)
         download_lists(d, blocks, &gpu_blocks, n_lists);

@@ -17,7 +17,7 @@ typedef struct {
 /* Two page tables, whose pages alternate and fall, each with keys of its own. */
 typedef struct {
     const pooled_case *c;
-    device *d; /* rank 0's, on the CPU */
+    device *d;   /* rank 0's, on the CPU */
     device *gpu; /* NULL, or where the op runs, on copies */
     char *gpu_pool;
     pooled_layer gpu_pooled;

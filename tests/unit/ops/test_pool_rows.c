@@ -20,7 +20,7 @@ typedef struct {
     first_results results;
     device *d;
     pooled_layer layer, device_layer; /* the first is in the host's memory */
-    char *device_pool; /* a GPU's copy */
+    char *device_pool;                /* a GPU's copy */
     activation *in, *keys, *latents, *spare;
 } pooling_rig;
 
@@ -92,7 +92,8 @@ static void run_on_gpu(pooling_rig *r, const batch *b, int32_t n_words) {
     batch step = batch_on(d, b, n_words, r->device_pool);
     run_ops(r, &step, FEED_PLAIN | FEED_FP8_GROUP);
     from_device(d, b->pool, r->device_pool, bytes);
-    float *want = read_back(d, r->latents, FEED_PLAIN, b->n_rows), *got = read_back(d, r->latents, FEED_FP8_GROUP, b->n_rows);
+    float *want = read_back(d, r->latents, FEED_PLAIN, b->n_rows),
+          *got = read_back(d, r->latents, FEED_FP8_GROUP, b->n_rows);
     round_through_packing(want, want, PACKED_FP8, b->n_rows * r->layer.width);
     for (int32_t i = 0; i < b->n_rows * r->layer.width; i++)
         assert_true(got[i] == want[i] || isnan(want[i]));
@@ -253,8 +254,8 @@ static void expect_packed(const char *got, const float *values, row_packing pack
     assert_memory_equal(got, want, (size_t)packed_row_bytes(packing, width));
 }
 
-/* With one norm, one input and no turn, both a row and its key are the latent, packed. The norm's weights take
- * it from zero and subnormal sizes to where scales saturate. */
+/* With one norm, one input and no turn, both a row and its key are the latent, packed. The norm's weights
+ * take it from zero and subnormal sizes to where scales saturate. */
 static void cuda_packs_as_pack_row_does(void **state) {
     (void)state;
     enum { WIDTH = 128, PAGE_BYTES = 3 * CACHE_ALIGNMENT };
@@ -276,8 +277,10 @@ static void cuda_packs_as_pack_row_does(void **state) {
         run_on_gpu(&r, &b, 1);
         float *latents = read_back(r.d, r.latents, FEED_PLAIN, PAGE_TOKENS);
         for (int row = 0; row < PAGE_TOKENS; row++) {
-            expect_packed(b.pool + r.layer.page_offset + row * packed_row_bytes(c.packing, WIDTH), latents + row * WIDTH, c.packing, WIDTH);
-            expect_packed(b.pool + r.layer.key_page_offset + row * packed_row_bytes(c.key_packing, WIDTH), latents + row * WIDTH, c.key_packing, WIDTH);
+            expect_packed(b.pool + r.layer.page_offset + row * packed_row_bytes(c.packing, WIDTH),
+                          latents + row * WIDTH, c.packing, WIDTH);
+            expect_packed(b.pool + r.layer.key_page_offset + row * packed_row_bytes(c.key_packing, WIDTH),
+                          latents + row * WIDTH, c.key_packing, WIDTH);
         }
         free(latents);
         free(inputs);
@@ -311,5 +314,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(cuda_packs_as_pack_row_does),
         cmocka_unit_test(cuda_refuses_shapes_that_it_cannot_run),
     };
-    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL) : cmocka_run_group_tests(tests, NULL, NULL);
+    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL)
+                         : cmocka_run_group_tests(tests, NULL, NULL);
 }

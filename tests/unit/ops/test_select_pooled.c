@@ -1,11 +1,11 @@
 /* select_pooled, for each use of candidates: against FP64 and a full sort, and the same lists in any batch.
  */
 #include "cut_steps.h"
+#include "host_twin.h"
 #include "key_lists.h"
 #include "ops/cpu/cpu.h"
 #include "pooled_reference.h"
 #include "pooled_rig.h"
-#include "host_twin.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -146,7 +146,8 @@ static void judge_pattern(const pooled_case *c, score_pattern kind, int32_t nan_
     close_rig(&r);
 }
 
-static const score_pattern tying_patterns[] = {ALL_EQUAL, FEW_VALUES, NEGATIVE, ALL_NAN, LAST_BITS, RISING, LATE_TIES};
+static const score_pattern tying_patterns[] = {ALL_EQUAL, FEW_VALUES, NEGATIVE, ALL_NAN,
+                                               LAST_BITS, RISING,     LATE_TIES};
 
 static void ties_go_to_the_earlier_row_and_nan_comes_last(void **state) {
     (void)state;
@@ -168,7 +169,7 @@ static void threads_share_long_rows_in_several_waves(void **state) {
 static void ranks_choose_as_one_does(void **state) {
     (void)state;
     static const pooled_case cases[] = {{1, 2, 32, 0, PACKED_F32, false, 20, 4, 40, 700, 1},
-                                       {2, 2, 32, 0, PACKED_F32, false, 90, 7, 3, 500, 2}};
+                                        {2, 2, 32, 0, PACKED_F32, false, 90, 7, 3, 500, 2}};
     static const score_pattern kinds[] = {ALL_EQUAL, FEW_VALUES, LATE_TIES, SPREAD};
     static const int sizes[] = {2, 3, 8};
     for (int i = 0; i < COUNT_OF(cases) * COUNT_OF(kinds) * COUNT_OF(sizes); i++) {
@@ -286,8 +287,8 @@ static void cuda_chooses_as_a_sort_of_exact_scores_does(void **state) {
     static const pooled_case cases[] = {
         {1, 32, 128, 64, PACKED_FP4, true, 24, 8, 6, 130, 1},
         {2, 16, 128, 64, PACKED_FP4, true, 24, 8, 6, 300, 1},
-        {2, 17, 128, 4, PACKED_FP4, true, 50, 8, 4, 800, 1},   /* blocks are ranked before rows are */
-        {1, 12, 128, 128, PACKED_FP4, true, 3, 8, 1, 100, 1},  /* only the newest block */
+        {2, 17, 128, 4, PACKED_FP4, true, 50, 8, 4, 800, 1},  /* blocks are ranked before rows are */
+        {1, 12, 128, 128, PACKED_FP4, true, 3, 8, 1, 100, 1}, /* only the newest block */
         {1, 32, 128, 64, PACKED_FP4, true, 512, 8, 80, 1500, 1},
     };
     pooled_rig r;
@@ -438,5 +439,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(cuda_many_decodes_share_the_gpu),
         cmocka_unit_test(cuda_refuses_shapes_that_it_cannot_run),
     };
-    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL) : cmocka_run_group_tests(tests, NULL, NULL);
+    return tests_a_gpu() ? cmocka_run_group_tests(gpu_tests, NULL, NULL)
+                         : cmocka_run_group_tests(tests, NULL, NULL);
 }
