@@ -53,7 +53,7 @@ apt_install() { as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --
 install_missing() {
     local packages
     if ! has_command apt-get; then
-        say "this is not Debian or Ubuntu, so nothing is installed; docs/development.md lists what is needed"
+        say "this is not Debian or Ubuntu, so nothing is installed; docs/install.md lists what is needed"
         return
     fi
     read -ra packages <<<"$(missing_packages "$@")"

@@ -1,4 +1,7 @@
-/* DeepSeek-V4.1's prompt. The wording of its instructions is what the model was trained on. */
+/* DeepSeek-V4.1's prompt. The wording of its instructions is what the model was trained on.
+ * It follows the published encoder where the Jinja port differs: without tools the port keeps the reasoning
+ * before a turn of results alone, and it drops the request's tools if the first system message has its own.
+ * Unlike the port, it shows only the four members of a tool that a template gets. */
 #include "base/memory.h"
 #include "text/chat_builtin.h"
 #include "text/chat_results.h"

@@ -1,4 +1,6 @@
-/* Values are raw, so one may hold text that looks like its own end. What follows that text decides. */
+/* Values are raw, so one may hold text that looks like its own end. What follows that text decides.
+ * Tags are known by their bytes, so a value that opens an invoke and a parameter and closes neither takes in
+ * the rest of the section. */
 #include "text/reply/layout.h"
 #include "text/reply/markup.h"
 
