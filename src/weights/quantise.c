@@ -1,6 +1,7 @@
 #include "weights/quantise.h"
 
 #include "base/numbers.h"
+#include "weights/scale_blocks.h"
 
 #include <immintrin.h>
 #include <math.h>
@@ -8,12 +9,11 @@
 static const struct {
     const char *name;
     int bits, scale_bytes;
-    int scale_rows, scale_cols; /* what one scale covers */
 } formats[] = {
-    [SCALED_FP8_ROWS] = {"ptpc_fp8", 8, 4, 1, INT32_MAX},
-    [SCALED_FP8_BLOCKS] = {"per_block_fp8", 8, 4, FP8_BLOCK, FP8_BLOCK},
-    [SCALED_MXFP4] = {"mxfp4", 4, 1, 1, MX_GROUP},
-    [SCALED_FP8_SMALL_BLOCKS] = {"FP8 in blocks of 32", 8, 1, MX_GROUP, MX_GROUP},
+    [SCALED_FP8_ROWS] = {"ptpc_fp8", 8, 4},
+    [SCALED_FP8_BLOCKS] = {"per_block_fp8", 8, 4},
+    [SCALED_MXFP4] = {"mxfp4", 4, 1},
+    [SCALED_FP8_SMALL_BLOCKS] = {"FP8 in blocks of 32", 8, 1},
 };
 
 const char *scaled_name(scaled_format format) {
@@ -25,8 +25,8 @@ int64_t scaled_value_bytes(scaled_format format, int64_t rows, int64_t cols) {
 }
 
 int64_t scaled_scale_bytes(scaled_format format, int64_t rows, int64_t cols) {
-    return ceil_div_i64(rows, formats[format].scale_rows) * ceil_div_i64(cols, formats[format].scale_cols) *
-           formats[format].scale_bytes;
+    scale_block block = scale_block_of(format);
+    return ceil_div_i64(rows, block.rows) * ceil_div_i64(cols, block.cols) * formats[format].scale_bytes;
 }
 
 enum { MANTISSA_BITS = 23, MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000 };

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/mxfp4.h"
+#include "weights/scale_blocks.h"
 
 #include <assert.h>
 #include <math.h>
@@ -78,24 +79,18 @@ static void ask_for_huge_pages(const stored_tensor *t, const void *start, int64_
         madvise((char *)start + first, (size_t)bytes, MADV_COLLAPSE);
 }
 
-static int32_t scale_side(scaled_format format) {
-    return format == SCALED_FP8_BLOCKS ? FP8_BLOCK : MX_GROUP;
-}
-
 /* All but its data and scales. */
 static cpu_part part_in_format(const matrix_part *from, scaled_format format, int32_t cols) {
-    enum { WHOLE_ROW_SHIFT = 30 };
     if (format == UNSCALED)
         return (cpu_part){
             .type = from->type, .rows = from->rows, .row_bytes = (int64_t)cols * dtype_bytes(from->type)};
-    bool by_row = format == SCALED_FP8_ROWS;
-    uint8_t shift = (uint8_t)__builtin_ctz((unsigned)scale_side(format));
+    scale_block block = scale_block_of(format);
     return (cpu_part){.type = format == SCALED_MXFP4 ? DT_MXFP4 : DT_FP8,
                       .rows = from->rows,
                       .row_bytes = scaled_value_bytes(format, 1, cols),
-                      .n_scale_columns = by_row ? 1 : ceil_div(cols, scale_side(format)),
-                      .row_shift = by_row || format == SCALED_MXFP4 ? 0 : shift,
-                      .column_shift = by_row ? WHOLE_ROW_SHIFT : shift};
+                      .n_scale_columns = ceil_div(cols, block.cols),
+                      .row_shift = (uint8_t)__builtin_ctz((unsigned)block.rows),
+                      .column_shift = (uint8_t)__builtin_ctz((unsigned)block.cols)};
 }
 
 static int64_t count_scales(const cpu_part *part) {
@@ -149,7 +144,7 @@ static bool load_random(device *d, cpu_part *part, const matrix_part *from, int3
 
 /* Copies those of the piece, as FP32. */
 static bool load_block_scales(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
-    int32_t side = scale_side(stored_format(from));
+    int32_t side = scale_block_of(stored_format(from)).cols; /* stored FP8 has squares */
     assert(from->first_stored_row % side == 0 && from->first_stored_col % side == 0);
     int64_t stride = part->n_scale_columns;
     int64_t at = from->first_stored_row / side * stride + from->first_stored_col / side;
