@@ -134,6 +134,14 @@ void convert_part(device *d, void *values, void *scales, scaled_format format, c
 matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);
 /* Without the request for huge pages, which would read from the file weights that no step may need. */
 matrix *cpu_load_untouched(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err);
+
+/* random_weights.c */
+/* Uniform within `limit` of 0; for MXFP4, `count` bytes of any bits. NULL when memory is short. */
+const char *random_values(device *d, dtype type, int64_t count, float limit);
+/* They give such MXFP4 values a variance of 1 / cols. */
+void random_group_scales(uint8_t *scales, int64_t count, int32_t cols);
+
+/* widening.c */
 /* `row` counts within the part, and `column` is a multiple of FP8_BLOCK. */
 void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column, int32_t count);
 

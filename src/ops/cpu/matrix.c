@@ -7,60 +7,11 @@
 
 #include <assert.h>
 #include <math.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux has had it for longer than glibc */
 #endif
-
-enum { STOCK_VALUES = 1 << 14, RUN_VALUES = 64, RUNS_PER_TASK = 1 << 12 };
-
-typedef struct {
-    char *data;
-    const char *stock;
-    int64_t count;
-    int value_bytes;
-    uint64_t seed;
-} random_fill;
-
-static void fill_runs(const void *job, int task, int thread) {
-    (void)thread;
-    const random_fill *f = job;
-    int64_t first = (int64_t)task * RUNS_PER_TASK * RUN_VALUES;
-    int64_t end = min_i64(first + (int64_t)RUNS_PER_TASK * RUN_VALUES, f->count);
-    for (int64_t at = first; at < end; at += RUN_VALUES) {
-        int64_t from = (int64_t)(mix64(f->seed + (uint64_t)at) % (STOCK_VALUES - RUN_VALUES));
-        memcpy(f->data + at * f->value_bytes, f->stock + from * f->value_bytes,
-               (size_t)(min_i64(RUN_VALUES, end - at) * f->value_bytes));
-    }
-}
-
-/* Uniform within `limit` of 0; for MXFP4, `count` bytes of any bits. Copying random runs from a small stock
- * is as quick as writing memory. */
-static const char *random_values(device *d, dtype type, int64_t count, float limit) {
-    random_fill fill = {.count = count, .value_bytes = type == DT_MXFP4 ? 1 : dtype_bytes(type)};
-    fill.data = cpu_alloc_zeroed(d, count * fill.value_bytes);
-    if (!fill.data)
-        return NULL;
-    fill.seed = mix64(++as_cpu(d)->n_random_parts);
-    float *values = xmalloc(STOCK_VALUES * sizeof *values);
-    char *stock = xmalloc((size_t)STOCK_VALUES * (size_t)fill.value_bytes);
-    for (int i = 0; i < STOCK_VALUES / 2; i++) {
-        values[i] = limit * (2 * unit_float(mix64(~fill.seed + (uint64_t)i)) - 1);
-        values[i + STOCK_VALUES / 2] = -values[i];
-    }
-    if (type == DT_MXFP4)
-        for (int i = 0; i < STOCK_VALUES; i++)
-            stock[i] = (char)(mix64(~fill.seed + (uint64_t)(i / 2)) ^ (i % 2 ? 0x88 : 0));
-    else
-        dtype_from_float(stock, values, type, STOCK_VALUES);
-    fill.stock = stock;
-    parallel_for(d, (int)ceil_div_i64(count, (int64_t)RUNS_PER_TASK * RUN_VALUES), fill_runs, &fill);
-    free(stock);
-    free(values);
-    return fill.data;
-}
 
 static int32_t stored_width(const matrix_part *from, int32_t cols) {
     return from->stored_cols ? from->stored_cols : cols;
@@ -107,16 +58,6 @@ static void *new_scales(device *d, cpu_part *part) {
     return scales;
 }
 
-/* Scales are powers of two, so groups take one of the two around the wanted variance, in the right shares. */
-static void fill_group_scales(uint8_t *scales, int64_t count, int32_t cols) {
-    const float mean_square = 8.5625f; /* of the E2M1 values */
-    float wanted = 1 / (mean_square * (float)cols);
-    uint8_t lower = (uint8_t)(127 + floorf(log2f(wanted) / 2));
-    float upper_share = (wanted / (mx_scale(lower) * mx_scale(lower)) - 1) / 3;
-    for (int64_t i = 0; i < count; i++)
-        scales[i] = lower + (unit_float(mix64((uint64_t)i)) < upper_share);
-}
-
 static bool load_random(device *d, cpu_part *part, const matrix_part *from, int32_t cols) {
     scaled_format format = loaded_format(from);
     float limit = sqrtf(3.0f / (float)cols), scale = limit / FP8_LIMIT;
@@ -135,7 +76,7 @@ static bool load_random(device *d, cpu_part *part, const matrix_part *from, int3
     if (!scales)
         return false;
     if (format == SCALED_MXFP4)
-        fill_group_scales(scales, count_scales(part), cols);
+        random_group_scales(scales, count_scales(part), cols);
     else
         for (int64_t i = 0; i < count_scales(part); i++)
             ((float *)scales)[i] = scale;
@@ -252,45 +193,4 @@ matrix *cpu_load_matrix(device *d, const matrix_part *parts, int n_parts, int32_
             ask_for_huge_pages(from->scale, part->group_scales, count_scales(part));
     }
     return w;
-}
-
-SPECIALISED void widen_run(float *out, const char *data, int32_t count, dtype type, float scale) {
-    int32_t i = 0;
-    for (; i + LANES <= count; i += LANES) {
-        vec v = load_stored(data, i, type);
-        if (type == DT_FP8)
-            v = whole_fp8(v) * splat(scale);
-        store(out + i, v);
-    }
-    if (i < count)
-        dtype_to_float(out + i, data + (int64_t)i * stored_bytes(type), type, count - i);
-    for (; i < count; i++)
-        out[i] *= scale;
-}
-
-static void widen_groups(float *out, const char *data, const uint8_t *scales, int32_t count) {
-    for (int32_t first = 0; first < count; first += MX_GROUP) {
-        mx_group group = load_mx_group(data + first / 2, *scales++);
-        UNROLLED for (int i = 0; i < MX_GROUP / LANES; i++) {
-            int32_t column = first + i * LANES;
-            if (column < count)
-                store_up_to(out + column, count - column, mx_vector(&group, i));
-        }
-    }
-}
-
-void widen_weights(float *out, const cpu_part *part, int32_t row, int32_t column, int32_t count) {
-    const char *data = part->data + row * part->row_bytes + bytes_of_columns(part->type, column);
-    if (part->type == DT_BF16) {
-        widen_run(out, data, count, DT_BF16, 1);
-    } else if (part->type == DT_F16) {
-        widen_run(out, data, count, DT_F16, 1);
-    } else if (part->type == DT_F32) {
-        memcpy(out, data, (size_t)count * sizeof *out);
-    } else if (part->type == DT_MXFP4) {
-        widen_groups(out, data, group_scale_at(part, row, column), count);
-    } else {
-        for (int32_t i = 0, run = 1 << part->column_shift; i < count; i += run)
-            widen_run(out + i, data + i, min_int(run, count - i), DT_FP8, *scale_at(part, row, column + i));
-    }
 }
