@@ -1,7 +1,7 @@
 #include "engine/cache_options.h"
 
-#include "base/json.h"
 #include "base/numbers.h"
+#include "engine/option_json.h"
 #include "ops/plan.h"
 
 #include <math.h>
@@ -17,22 +17,6 @@ typedef struct {
     const char *source;
     int32_t n_ranks;
 } tier_size;
-
-static bool is_listed(const char *word, const char *const *words) {
-    while (*words && strcmp(*words, word) != 0)
-        words++;
-    return *words != NULL;
-}
-
-static bool check_keys(const json_t *object, const char *const *known, kaon_error *err) {
-    const char *key;
-    json_t *value;
-    json_object_foreach((json_t *)object, key, value) {
-        if (!json_is_null(value) && !is_listed(key, known))
-            return refuse(err, "'%s' is not supported", key);
-    }
-    return true;
-}
 
 static bool give_size(tier_size *size, double bytes, const char *source, kaon_error *err) {
     if (!(bytes > 0 && bytes <= (double)MOST_GIB * GIB))
@@ -85,7 +69,8 @@ static bool read_lmcache(tier_size *size, const json_t *extra, kaon_error *err) 
         return refuse(err, "LMCACHE_LOCAL_CPU is '%s', and host memory is the only tier", on);
     bool local = true;
     double unit = (double)GIB * size->n_ranks; /* each rank has an LMCache of its own */
-    return check_keys(extra, keys, err) && json_get_bool(extra, "lmcache.local_cpu", &local, err) &&
+    return (!extra || check_option_keys(extra, keys, err)) &&
+           json_get_bool(extra, "lmcache.local_cpu", &local, err) &&
            (local || refuse(err, "lmcache.local_cpu is false, and host memory is the only tier")) &&
            read_size(size, extra, "lmcache.max_local_cpu_size", unit, err) &&
            (!gib || give_size_as_text(size, gib, unit, "LMCACHE_MAX_LOCAL_CPU_SIZE", err));
@@ -95,7 +80,8 @@ static bool read_lmcache(tier_size *size, const json_t *extra, kaon_error *err) 
 static bool read_vllm(tier_size *size, const json_t *extra, kaon_error *err) {
     static const char *const keys[] = {"cpu_bytes_to_use", "cpu_bytes_to_use_per_rank", "lazy_offload",
                                        "block_size",       "eviction_policy",           NULL};
-    return check_keys(extra, keys, err) && read_size(size, extra, "cpu_bytes_to_use", 1, err) &&
+    return (!extra || check_option_keys(extra, keys, err)) &&
+           read_size(size, extra, "cpu_bytes_to_use", 1, err) &&
            read_size(size, extra, "cpu_bytes_to_use_per_rank", size->n_ranks, err);
 }
 
@@ -138,7 +124,7 @@ static bool read_connector(tier_size *size, const json_t *config, kaon_error *er
     const json_t *extra = json_member(config, "kv_connector_extra_config");
     if (extra && !json_is_object(extra))
         return refuse(err, "kv_connector_extra_config must be an object, not %s", json_kind(extra));
-    return check_keys(config, keys, err) && connectors[i].read(size, extra, err) &&
+    return check_option_keys(config, keys, err) && connectors[i].read(size, extra, err) &&
            (size->source ||
             refuse(err, "%s needs a size: set %s, or --kv-offloading-size", name, connectors[i].size_name));
 }

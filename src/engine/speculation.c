@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "engine/option_json.h"
 #include "ops/plan.h"
 
 #include <math.h>
@@ -16,39 +17,21 @@ typedef struct {
     const char *rejection; /* vLLM's rejection_sample_method */
 } settings;
 
-static bool is_one_of(const char *word, const char *const *words, int n_words) {
-    for (int i = 0; i < n_words; i++)
-        if (strcmp(word, words[i]) == 0)
-            return true;
-    return false;
-}
-
 /* vLLM has had a name for each family's head. */
 static const char *canonical_method(const char *method) {
-    static const char *const aliases[] = {"qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "glm4_moe_mtp"};
-    return method && is_one_of(method, aliases, COUNT_OF(aliases)) ? "mtp" : method;
-}
-
-static bool check_keys(const json_t *config, const char *const *keys, int n_keys, kaon_error *err) {
-    const char *key;
-    json_t *value;
-    if (!json_is_object(config))
-        return refuse(err, "its value must be a JSON object, not %s", json_kind(config));
-    json_object_foreach((json_t *)config, key, value) {
-        if (!json_is_null(value) && !is_one_of(key, keys, n_keys))
-            return refuse(err, "'%s' is not supported", key);
-    }
-    return true;
+    static const char *const aliases[] = {"qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "glm4_moe_mtp",
+                                          NULL};
+    return method && is_listed(method, aliases) ? "mtp" : method;
 }
 
 static bool read_json(speculation *s, settings *from, const char *text, kaon_error *err) {
     static const char *const keys[] = {
         "method",         "num_speculative_tokens",      "model",
         "revision",       "synthetic_acceptance_length", "rejection_sample_method",
-        "kv_cache_dtype", "draft_sample_method"};
+        "kv_cache_dtype", "draft_sample_method",         NULL};
     const char *drafting = "greedy";
     json_t *config = s->config = json_parse(text, strlen(text), "its value", err);
-    if (!config || !check_keys(config, keys, COUNT_OF(keys), err))
+    if (!config || !check_option_keys(config, keys, err))
         return false;
     if (!json_get_string(config, "method", &from->method, err) ||
         !json_get_string(config, "model", &from->model, err) ||
@@ -119,10 +102,10 @@ static bool check_rejection(const speculation *s, const char *named, kaon_error 
 }
 
 static bool read_schedule_keys(speculation *s, const json_t *config, kaon_error *err) {
-    static const char *const keys[] = {"confidence_schedule", "ragged"};
+    static const char *const keys[] = {"confidence_schedule", "ragged", NULL};
     bool ragged = false;
     /* Each request gets its own length whatever `ragged` says, which changes only the speed. */
-    return check_keys(config, keys, COUNT_OF(keys), err) && json_get_bool(config, "ragged", &ragged, err) &&
+    return check_option_keys(config, keys, err) && json_get_bool(config, "ragged", &ragged, err) &&
            json_get_bool(config, "confidence_schedule", &s->is_scheduled, err);
 }
 
