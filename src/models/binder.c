@@ -164,6 +164,14 @@ void *bind_scratch(binder *b, int64_t bytes) {
     return memory;
 }
 
+selection bind_selection(binder *b, int32_t top_k) {
+    int64_t column_bytes = b->sizes.max_rows * (int64_t)sizeof(int32_t);
+    selection s = {.top_k = top_k};
+    s.counts = bind_scratch(b, column_bytes);
+    s.keys = bind_scratch(b, column_bytes * top_k);
+    return s;
+}
+
 /* An estimate for planning. The CPU holds each form of an input in FP32, and the GPU one in BF16 and the
  * others in FP8. */
 static int bytes_per_value(const binder *b, rows_kind kind) {

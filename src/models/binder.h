@@ -122,4 +122,5 @@ rms_norm bind_norm(binder *b, const char *name, int32_t width, norm_style style)
 const screen *bind_screen(binder *b, const matrix *head, int32_t rows, int32_t cols);
 /* Device memory of arbitrary contents, for ops to pass tables through. */
 void *bind_scratch(binder *b, int64_t bytes);
+selection bind_selection(binder *b, int32_t top_k);
 activation *bind_rows(binder *b, rows_kind kind, int32_t max_rows, int32_t width);

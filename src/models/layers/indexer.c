@@ -75,12 +75,11 @@ void indexer_bind(indexer_block *block, binder *b, int32_t hidden, int32_t query
 
 indexer_scratch indexer_bind_scratch(binder *b, const indexer_config *c) {
     int32_t rows = b->sizes.max_rows;
-    indexer_scratch s = {.chosen.top_k = c->top_k};
+    indexer_scratch s = {0};
     s.queries = bind_rows(b, ROWS_PRODUCT, rows, c->n_heads * c->head_dim);
     s.keys = bind_rows(b, ROWS_PRODUCT, rows, c->head_dim);
     s.head_weights = bind_rows(b, ROWS_PRODUCT, rows, c->n_heads);
-    s.chosen.counts = bind_scratch(b, rows * (int64_t)sizeof *s.chosen.counts);
-    s.chosen.keys = bind_scratch(b, rows * (int64_t)sizeof *s.chosen.keys * c->top_k);
+    s.chosen = bind_selection(b, c->top_k);
     return s;
 }
 

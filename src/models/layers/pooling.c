@@ -40,14 +40,6 @@ void pooling_bind(pooling_block *block, binder *b, int32_t hidden, end_rotation 
         b->failed = !b->device->ops->prepare_pooling(b->device, core, b->err);
 }
 
-static selection bind_selection(binder *b, int32_t top_k) {
-    int64_t column_bytes = b->sizes.max_rows * (int64_t)sizeof(int32_t);
-    selection s = {.top_k = top_k};
-    s.counts = bind_scratch(b, column_bytes);
-    s.keys = bind_scratch(b, column_bytes * top_k);
-    return s;
-}
-
 pooling_scratch pooling_bind_scratch(binder *b, const pooling_config *c) {
     int32_t rows = b->sizes.max_rows;
     pooling_scratch s = {0};
