@@ -1,6 +1,7 @@
 /* The sampler of plan.h, in a few passes over the vocabulary and with no sort. */
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/simd.h"
+#include "ops/select_rules.h"
 #include "ops/step_rules.h"
 
 #include <math.h>
@@ -137,10 +138,7 @@ static void list_candidates(candidate_list *list, const float *logits, int32_t c
 
 /* Grows with the logit. Adding 0 makes -0 tie with 0. */
 static uint32_t rank_key(float logit) {
-    uint32_t bits;
-    logit += 0.0f;
-    memcpy(&bits, &logit, sizeof bits);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
+    return score_order(logit + 0.0f);
 }
 
 /* Keeps the likeliest candidates until their count, or their weight, reaches `wanted`, and all that tie with
