@@ -1,3 +1,4 @@
+#include "base/buffer.h"
 #include "models/families.h"
 #include "models/quantisation_config.h"
 
@@ -25,6 +26,14 @@ const json_t *model_quantisation(const json_t *config) {
     return top ? top : json_member(json_member(config, "text_config"), "quantization_config");
 }
 
+static void refuse_type(const char *type, kaon_error *err) {
+    buffer known = {0};
+    for (int i = 0; i < COUNT_OF(families); i++)
+        buffer_printf(&known, "%s%s", i ? ", " : "", families[i].model_type);
+    error_set(err, KAON_INVALID, "", "model_type is '%s', and the supported ones are %s", type, known.data);
+    buffer_free(&known);
+}
+
 static model *create_family(const json_t *config, kaon_error *err) {
     const char *type = "";
     const json_t *quantisation = model_quantisation(config), *text = json_member(config, "text_config");
@@ -39,10 +48,7 @@ static model *create_family(const json_t *config, kaon_error *err) {
             m->family = families[i].model_type;
         return m;
     }
-    error_set(err, KAON_INVALID, "",
-              "model_type is '%s', and the supported ones are qwen3_5, qwen3_5_moe, kimi_k3, kimi_linear, "
-              "glm_moe_dsa, deepseek_v41, qwen3 and llama",
-              type);
+    refuse_type(type, err);
     return NULL;
 }
 
