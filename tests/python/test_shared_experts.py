@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from compare_logprobs import complete_together, random_prompts
-from make_checkpoint import random_tensors, write_checkpoint
+from make_checkpoint import in_format, random_tensors, write_checkpoint
 from serving import PATIENCE_SECONDS, serve
 from tiny_models import CONFIGS, EXPERT_FORMATS, VOCAB
 
@@ -23,11 +23,13 @@ ONLY_ROUTED_FP8 = json.dumps({"global_quant_config": "ptpc_fp8", "exclude_layer"
         (QWEN, "bf16", ()),
         (QWEN, "bf16", ("--online-quant-config", ONLY_ROUTED_FP8)),
         pytest.param(CONFIGS["glm_moe_dsa"], "fp8", (), marks=pytest.mark.full),
+        pytest.param(CONFIGS["deepseek_v41"], "bf16", (), marks=pytest.mark.full),
     ],
-    ids=["gated", "in another format", "ungated"],
+    ids=["gated", "in another format", "ungated", "rounded as trained"],
 )
 def test_the_bits_are_those_of_a_shared_expert_apart(build_dir, tmp_path, config, stored, flags):
-    write_checkpoint(tmp_path, config, random_tensors(config, EXPERT_FORMATS[stored]))
+    tensors = random_tensors(config, EXPERT_FORMATS[stored])
+    write_checkpoint(tmp_path, config, in_format(tensors, config, stored))
     results = []
     for streams in ("auto", "off"):
         with serve(build_dir, tmp_path, *SMALL, *flags, "--expert-streams", streams) as server:

@@ -52,11 +52,12 @@ static bool has_whole_experts(const binder *b) {
 }
 
 /* As one of the routed experts, the shared one costs no launch. A wide one measures faster on its own stream,
- * since all rows visit it. To ask about streams is to keep it apart. */
+ * since all rows visit it. To ask about streams is to keep it apart. So do trained roundings, whose
+ * last one comes as the shared result is added. */
 static bool shared_may_join(const binder *b, const moe_config *c) {
     return b->sizes.expert_streams == TUNING_AUTO && c->shared_inner == c->inner && !c->latent &&
            c->inner <= MAX_JOINED_INNER && c->n_experts < MAX_EXPERTS && c->n_chosen < MAX_CHOSEN_EXPERTS &&
-           !has_whole_experts(b);
+           !has_whole_experts(b) && !b->sizes.rounds_as_trained;
 }
 
 static ffn_modules shared_modules(const moe_names *names) {
