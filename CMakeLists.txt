@@ -67,7 +67,7 @@ kaon_module(bench FOLDERS src/bench src/bench/recipe src/bench/check src/bench/s
 
 # Fully instrumented, the CPU's arithmetic is too slow for the tests to end.
 file(GLOB arithmetic src/ops/cpu/*.c)
-list(FILTER arithmetic EXCLUDE REGEX "/(backend|host_table|team)\\.c$")
+list(FILTER arithmetic EXCLUDE REGEX "/(backend|team)\\.c$")
 if(KAON_SANITIZE STREQUAL thread)
   # A race among an op's tasks shows in the invariance tests instead.
   set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=thread")

@@ -267,11 +267,10 @@ static bool read_online_quant(deployment *p, const kaon_options *o, kaon_error *
 const char *deployment_cpu_only(const kaon_options *options, const json_t *config) {
     kaon_error later; /* deployment_read will say what is wrong */
     model *m = model_create(config, &later);
-    const char *lacking = m ? m->cpu_only : NULL;
+    bool quantises_twice = m && m->has_trained_roundings && options->online_quant_config;
+    const char *lacking = quantises_twice ? "online quantisation of a model with trained roundings" : NULL;
     if (m)
         m->ops->free(m);
-    if (!lacking && quantisation_has_small_blocks(model_quantisation(config)))
-        lacking = "FP8 in blocks of 32 x 32";
     return lacking ? lacking : options->tensor_parallel_size > 1 ? "several ranks" : NULL;
 }
 

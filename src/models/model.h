@@ -58,7 +58,6 @@ struct model {
     int32_t vocab_size, max_positions;
     const char *draft_prefix; /* of the tensors that only a drafter uses, or NULL */
     bool has_shared_experts, has_one_launch_layers;
-    const char *cpu_only;       /* NULL, or what it needs that the CUDA back end lacks */
     bool has_trained_roundings; /* they fix the formats of its caches too */
     int32_t n_token_classes;    /* 0 unless it hashes n-grams, for which the binder must have the classes */
     int32_t own_block_drafts;   /* 0 unless its checkpoint holds a block drafter */

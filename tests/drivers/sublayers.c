@@ -1,10 +1,10 @@
-/* drive_sublayers FOLDER DTYPE OUTPUT_FILE BLOCK INPUT_FILE TOKEN...
+/* drive_sublayers FOLDER DEVICE DTYPE OUTPUT_FILE BLOCK INPUT_FILE TOKEN...
  * Prefills the tokens in a model with hyper-connections. For each block, attention and experts in turn, it
  * writes as raw FP32 the block's results and then the streams with them added. Block number BLOCK, unless
  * that is -1, reads the raw FP32 rows of INPUT_FILE in place of the streams. */
 #include "stepping.h"
 
-enum { FIRST_TOKEN_ARG = 6 };
+enum { FIRST_TOKEN_ARG = 7 };
 
 static const device_ops *real_ops;
 static buffer written, input;
@@ -44,15 +44,15 @@ int main(int argc, char **argv) {
         return EXIT_FAILURE;
     kaon_options options;
     kaon_options_init(&options);
-    options.device = "cpu";
-    options.dtype = argv[2];
+    options.device = argv[2];
+    options.dtype = argv[3];
     options.prefill_tail = "off";
     options.max_num_seqs = options.threads = 1;
-    blocks_until_input = number(argv[4]);
+    blocks_until_input = number(argv[5]);
     kaon_error err;
-    bool has_input = blocks_until_input < 0 || file_read(&input, argv[5], &err);
+    bool has_input = blocks_until_input < 0 || file_read(&input, argv[6], &err);
     model_runner *r = has_input ? open_runner(&options, argv[1], &err) : NULL;
     bool ok = r && prefill(r, argv + FIRST_TOKEN_ARG, argc - FIRST_TOKEN_ARG, &err);
     buffer_free(&input);
-    return finish(ok, r, &written, argv[3], &err);
+    return finish(ok, r, &written, argv[4], &err);
 }

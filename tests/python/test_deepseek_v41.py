@@ -1,12 +1,11 @@
 """DeepSeek-V4.1 against the outputs of DeepSeek's own code. The golden data's README derives the limits."""
 
 import json
-import subprocess
 
-import numpy as np
 import pytest
 import torch
 from compare_logprobs import complete, random_prompts
+from deepseek_blocks import GOLDEN_BLOCKS, golden_block_error, run_blocks
 from make_checkpoint import read_token_classes
 from matrices import quick_and_full
 from oracle import read_tensors
@@ -17,7 +16,6 @@ from serving import serve
 from tiny_models import VOCAB, write_tiny
 
 LIMIT = 1e-4
-HIDDEN, N_STREAMS, N_LAYERS = 256, 4, 8
 # The order in which a step chooses: each indexer comes before its layer's router, and candidates last.
 CHOICES = [0, 1, "selected", 2, 3, "selected", 4, "selected", "candidates", 5, "selected", 6, 7]
 
@@ -75,17 +73,6 @@ def test_with_its_roundings_the_logits_are_near_and_do_not_depend_on_the_cut(
     assert all(torch.equal(other.logits, whole.logits) for other in others)
 
 
-def run_blocks(build_dir, golden, scratch, tokens, dtype, block=-1, inputs=None):
-    """For each block, its results and the streams after it."""
-    if inputs is not None:
-        inputs.float().numpy().tofile(scratch / "in")
-    words = [golden, dtype, scratch / "out", block, scratch / "in", *tokens]
-    subprocess.run([build_dir / "drive_sublayers", *map(str, words)], check=True)
-    blocks = torch.from_numpy(np.fromfile(scratch / "out", np.float32)).view(2 * N_LAYERS, -1)
-    results, streams = blocks.split([len(tokens) * HIDDEN, len(tokens) * N_STREAMS * HIDDEN], 1)
-    return results.view(-1, len(tokens), HIDDEN), streams.view(-1, len(tokens), N_STREAMS, HIDDEN)
-
-
 def test_each_blocks_result_and_the_streams(build_dir, golden, expected, tokens, tmp_path):
     results, streams = run_blocks(build_dir, golden, tmp_path, tokens, "float32")
     positions = expected["a.positions"].long()
@@ -94,15 +81,12 @@ def test_each_blocks_result_and_the_streams(build_dir, golden, expected, tokens,
     assert_close(streams[1::2, positions], expected["a.streams"])
 
 
-@pytest.mark.parametrize(("name", "block", "limit"), [("attn", 4, 0.03), ("ffn", 5, 0.02)])
-def test_one_block_rounds_as_the_reference(build_dir, golden, expected, tokens, tmp_path, name, block, limit):
-    inputs, wanted = expected[f"b.layer2.{name}_in"], expected[f"b.layer2.{name}_out"].float()
-
-    def median_error(dtype):
-        results, _ = run_blocks(build_dir, golden, tmp_path, tokens[: len(inputs)], dtype, block, inputs)
-        return ((results[block] - wanted).norm(dim=1) / wanted.norm(dim=1)).median()
-
-    rounded, unrounded = median_error("auto"), median_error("float32")
+@pytest.mark.parametrize(("name", "block", "limit"), GOLDEN_BLOCKS)
+def test_one_block_rounds_as_the_reference(build_dir, golden, expected, tmp_path, name, block, limit):
+    rounded, unrounded = (
+        golden_block_error(build_dir, golden, tmp_path, expected, name, block, dtype)
+        for dtype in ("auto", "float32")
+    )
     print(f"{rounded:.4f}, and {unrounded:.4f} without rounding")
     assert rounded <= limit < unrounded
 

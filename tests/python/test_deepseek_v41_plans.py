@@ -15,7 +15,7 @@ def test_the_sheets_totals(plan):
     assert found.bytes["weights"] == pytest.approx(306.6e9, abs=0.06e9)
     assert found.bytes["tables on each host"] == pytest.approx(202.76e9, abs=0.011e9)
     assert found.bytes["before rounding"] == 890
-    assert "does not run DeepSeek-V4.1" in found.text and "several ranks" not in found.text
+    assert "does not run" not in found.text
 
 
 def test_the_sheets_smallest_sets(plan):

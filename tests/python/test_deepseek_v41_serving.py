@@ -8,6 +8,7 @@ import pytest
 from caching import CPU, REQUEST
 from chatting import ask, ask_both_ways, tool, user
 from make_checkpoint import write_tokenizer
+from quantising import online
 from ranking import run
 from serving import serve
 from tiny_models import VOCAB, write_tiny
@@ -47,7 +48,7 @@ def overrides(**settings):
         (("--method", "dspark", "--num-speculative-tokens", 6), "makes at most 5 tokens a step, not 6"),
         ((*DSPARK, *overrides(num_nextn_predict_layers=0)), "has no draft: num_nextn_predict_layers is 0"),
         ((*DSPARK, *overrides(dspark_target_layer_ids=[5, 6, 8])), "it reads layer 8, and the model has 8"),
-        (("--device", "cuda"), "does not run DeepSeek-V4.1"),
+        (("--device", "cuda", *online("mxfp4")), "does not run online quantisation"),
         (("--prefill-tail", "long"), "--prefill-tail"),
         (("--dtype", "float32", "--kv-cache-dtype", "fp8"), "keeps every cache in FP32"),
     ],

@@ -259,6 +259,13 @@ DEEPSEEK_TEXT = {
 
 # It is not among EXPERT_CONFIGS, whose tests need transformers or a GPU.
 DEEPSEEK = {"model_type": "deepseek_v41", "text_config": DEEPSEEK_TEXT, "eos_token_id": VOCAB - 1}
+# With the published heads, which the GPU's kernels need.
+DEEPSEEK_FOR_GPU = DEEPSEEK | {
+    "text_config": DEEPSEEK_TEXT
+    | {"hidden_size": 384, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 128, "o_lora_rank": 128}
+    | {"num_attention_heads": 16, "o_groups": 2, "index_n_heads": 32, "index_head_dim": 128}
+    | {"sliding_window": 16, "index_topk": 40, "candidate_topk_blocks": 9, "engram_head_dim": 64}
+}
 
 CONFIGS = DENSE_CONFIGS | EXPERT_CONFIGS | {"deepseek_v41": DEEPSEEK}
 FAMILIES_WITH_EXPERTS = [name for name in EXPERT_CONFIGS if not name.endswith("-text")]
@@ -282,7 +289,8 @@ def swap_expert_layouts(tensors):
 
 def write_tiny(folder, name, stored="bf16", whole_bands=False):
     """Writes a checkpoint, and returns its config and tensors. Only experts can be "mxfp4"."""
-    config = in_whole_bands(CONFIGS[name]) if whole_bands else CONFIGS[name]
+    config = (CONFIGS | {"deepseek_v41-gpu": DEEPSEEK_FOR_GPU})[name]
+    config = in_whole_bands(config) if whole_bands else config
     tensors = random_tensors(config, EXPERT_FORMATS[stored])
     if name == "qwen3_5_moe-text":
         tensors = swap_expert_layouts(tensors)

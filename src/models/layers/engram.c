@@ -155,6 +155,8 @@ void engram_bind(engram_stack *e, binder *b, const engram_config *c, int32_t voc
             bind_by_rows(b, WEIGHT_QUANTISED, "engram.wkv", projected_width, fetched_width, IN_BANDS);
         bind_join(b, JOIN_OF_ROWS, projected_width);
         block->table_rows = bind_integers(b, (int64_t)max_rows * n_columns);
+        if (b->device && !b->failed && b->device->ops->prepare_engram)
+            b->failed = !b->device->ops->prepare_engram(b->device, &block->core, b->err);
     }
     bind_classes(&e->history, b, c, vocab_size);
     e->ngrams = bind_integers(b, (int64_t)max_rows * c->longest_ngram);

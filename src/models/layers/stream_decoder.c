@@ -199,7 +199,6 @@ model *stream_decoder_create(const stream_decoder_config *c) {
                       .max_positions = c->max_positions,
                       .draft_prefix = "mtp.",
                       .has_shared_experts = c->layer.moe.shared_inner > 0,
-                      .cpu_only = "DeepSeek-V4.1",
                       .has_trained_roundings = true,
                       .n_token_classes = c->engram.n_classes,
                       /* It takes no other draft, so create_dspark is left to say that it has none. */

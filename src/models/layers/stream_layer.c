@@ -39,6 +39,8 @@ residual_streams stream_layer_bind_streams(binder *b, int32_t hidden) {
 
 stream_scratch stream_layer_bind_scratch(binder *b, const stream_layer_config *c) {
     stream_scratch s = {.streams = stream_layer_bind_streams(b, c->hidden)};
+    if (b->device && !b->failed && b->device->ops->prepare_streams)
+        b->failed = !b->device->ops->prepare_streams(b->device, c->hidden, b->err);
     s.normed = bind_rows(b, ROWS_INPUT, b->sizes.max_rows, c->hidden);
     s.update = bind_rows(b, ROWS_PRODUCT, b->sizes.max_rows, c->hidden);
     s.attention = window_bind_scratch(b, &c->window);

@@ -226,11 +226,9 @@ void cpu_read_streams(device *d, activation *out, unsigned feeds, const residual
 void cpu_average_streams(device *d, activation *out, int32_t out_column, const residual_streams *s,
                          int32_t n_rows);
 
-/* host_table.c */
+/* engram.c */
 host_table *cpu_load_host_table(device *d, const stored_tensor *values, const stored_tensor *scales,
                                 int64_t n_rows, int32_t width, kaon_error *err);
-
-/* engram.c */
 void cpu_recall_classes(device *d, int32_t *ngrams, const ngram_history *history, const batch *b);
 void cpu_fetch_engrams(device *d, int32_t *table_rows, const int32_t *ngrams, const engram_layer *layer,
                        int32_t n_rows);

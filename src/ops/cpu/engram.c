@@ -1,10 +1,15 @@
 /* Engram: a token's n-grams are hashed to rows of a table, which each stream takes in through a gate. */
-#include "ops/cpu/host_table.h"
 #include "ops/cpu/simd.h"
 #include "ops/cpu/window.h"
+#include "ops/host_table.h"
 
 #include <assert.h>
 #include <math.h>
+
+host_table *cpu_load_host_table(device *d, const stored_tensor *values, const stored_tensor *scales,
+                                int64_t n_rows, int32_t width, kaon_error *err) {
+    return table_open(d, cpu_alloc_zeroed, values, scales, n_rows, width, err);
+}
 
 typedef struct {
     const ngram_history *history;
@@ -76,11 +81,21 @@ void cpu_fetch_engrams(device *d, int32_t *table_rows, const int32_t *ngrams, co
     cpu_op_done(d, "fetch_engrams");
 }
 
+static void read_table_row(float *out, const host_table *table, int64_t row) {
+    int64_t n_groups = table->width / MX_GROUP;
+    for (int64_t group = row * n_groups; group < (row + 1) * n_groups; group++, out += MX_GROUP) {
+        uint8_t codes[MX_GROUP], scale;
+        table_copy_groups(codes, &scale, table, group, 1);
+        for (int i = 0; i < MX_GROUP; i += LANES)
+            store(out + i, whole_fp8(load_stored((const char *)codes, i, DT_FP8)) * splat(mx_scale(scale)));
+    }
+}
+
 static void take_rows(const void *context, int32_t row) {
     const engram_job *job = context;
     const host_table *table = job->layer->table;
     for (int64_t column = 0, n_columns = job->layer->n_columns; column < n_columns; column++)
-        table_read_row(row_of(job->rows, row) + column * table->width, table,
+        read_table_row(row_of(job->rows, row) + column * table->width, table,
                        job->table_rows[row * n_columns + column]);
     cpu_feed_row(job->rows, job->feeds, row);
 }

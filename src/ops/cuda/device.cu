@@ -3,6 +3,7 @@
 #include "ops/cuda/one_launch.cuh"
 #include "ops/cuda/pooled_ops.cuh"
 #include "ops/cuda/products.cuh"
+#include "ops/cuda/stream_ops.cuh"
 extern "C" {
 #include "base/memory.h"
 #include "ops/backends.h"
@@ -263,6 +264,17 @@ static constexpr device_ops make_ops() {
     ops.linear = cuda_linear;
     ops.linear_pair = cuda_linear_pair;
     ops.linear_swiglu = cuda_linear_swiglu;
+    ops.prepare_streams = cuda_prepare_streams;
+    ops.begin_streams = cuda_begin_streams;
+    ops.add_to_streams = cuda_add_to_streams;
+    ops.read_streams = cuda_read_streams;
+    ops.average_streams = cuda_average_streams;
+    ops.load_host_table = cuda_load_host_table;
+    ops.prepare_engram = cuda_prepare_engram;
+    ops.recall_classes = cuda_recall_classes;
+    ops.fetch_engrams = cuda_fetch_engrams;
+    ops.take_engrams = cuda_take_engrams;
+    ops.add_engrams = cuda_add_engrams;
     ops.delta_net = cuda_delta_net;
     ops.channel_delta = cuda_channel_delta;
     ops.delta_fold = cuda_delta_fold;

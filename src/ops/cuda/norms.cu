@@ -2,6 +2,7 @@
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/norms_gathered.cuh"
 #include "ops/cuda/rowwise.cuh"
+#include "ops/cuda/stream_ops.cuh"
 
 namespace {
 
@@ -137,6 +138,8 @@ NormInput residual_sum(CudaDevice *d, activation *residual, activation *delta, i
 void cuda_add_norm(device *base, activation *out, unsigned feeds, int32_t out_column, activation *residual,
                    activation *delta, const rms_norm *n, int32_t n_rows) {
     CudaDevice *d = as_cuda(base);
+    if (d->options.rounds_as_trained && !delta)
+        return take_as_trained(d, out, feeds, out_column, all_columns(residual), n, n_rows);
     run_norm(d, {out, out_column, residual->width}, feeds, residual_sum(d, residual, delta, n_rows), *n,
              n_rows);
 }
@@ -158,6 +161,8 @@ void cuda_mix_norm(device *base, activation *out, unsigned feeds, activation *re
 void cuda_take_columns(device *base, activation *out, unsigned feeds, int32_t out_column,
                        const column_run *in, const rms_norm *n, int32_t n_rows) {
     CudaDevice *d = as_cuda(base);
+    if (d->options.rounds_as_trained)
+        return take_as_trained(d, out, feeds, out_column, *in, n, n_rows);
     const column_run to = {out, out_column, in->count};
     if (n || (feeds & FEED_FP8_ROW && in->count <= NormRows<8, false>::MAX_WIDTH))
         return run_norm(d, to, feeds, {*in, nullptr, {}}, n ? *n : rms_norm{}, n_rows);

@@ -1,6 +1,7 @@
 // The small ops between products that need no sum over a row.
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/rowwise.cuh"
+#include "ops/cuda/stream_ops.cuh"
 
 namespace {
 
@@ -33,6 +34,8 @@ void launch_map(CudaDevice *d, const ColumnMap<N, false> &map, const Rest &...re
 
 void activate(CudaDevice *d, CudaRows *out, unsigned feeds, CudaRows *gate_up, const gated_unit &unit,
               int n_rows) {
+    if (d->options.rounds_as_trained)
+        return activate_as_trained(d, out, feeds, gate_up, unit, n_rows);
     const int width = out->width;
     const FeedPlan plan(all_columns(out), feeds, FEED_FP8);
     launch_map<GatedRows, 2>(d,

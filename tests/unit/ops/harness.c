@@ -15,10 +15,13 @@ void harness_init(int argc, char **argv) {
         fprintf(stderr, "%s\n", err.message);
         exit(1);
     }
-    if (chosen_kind != DEVICE_CUDA)
-        cmocka_set_skip_filter("cuda_*");
+    cmocka_set_skip_filter(chosen_kind == DEVICE_CUDA ? "cpu_*" : "cuda_*");
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
+}
+
+bool harness_on_cuda(void) {
+    return chosen_kind == DEVICE_CUDA;
 }
 
 device *harness_open_with(device_options options) {

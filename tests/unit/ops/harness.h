@@ -8,8 +8,9 @@
 
 #include <cmocka.h>
 
-/* Tests named cuda_* are left out on other back ends. A second argument is a pattern of tests to run. */
+/* Tests named cuda_* or cpu_* run on that back end alone. A second argument is a pattern of tests to run. */
 void harness_init(int argc, char **argv);
+bool harness_on_cuda(void);
 device *harness_open_with(device_options options);
 device *harness_open(int32_t max_rows, int32_t max_seqs);
 /* Whether the chosen back end has the op. If not, it says that the op's cases are left out. */

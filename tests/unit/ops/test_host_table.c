@@ -1,7 +1,7 @@
 /* Tables of the published size, in address space alone: what is read of them, and what the kernel is told. */
 #include "harness.h"
 
-#include "ops/cpu/host_table.h"
+#include "ops/host_table.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -62,14 +62,16 @@ typedef struct {
     stored_tensor values, scales;
     engram_layer layer;
     int32_t ngrams[N_ROWS][LONGEST], table_rows[N_READ];
+    int32_t *rows_on_device;
 } fixture;
 
-static const host_table *load_table(const fixture *f, bool is_dummy, int64_t n_rows, int32_t width) {
+static void load_table(fixture *f, bool is_dummy, int64_t n_rows, int32_t width) {
     kaon_error err;
-    const host_table *table = f->d->ops->load_host_table(f->d, is_dummy ? NULL : &f->values,
-                                                         is_dummy ? NULL : &f->scales, n_rows, width, &err);
-    assert_non_null(table);
-    return table;
+    f->layer.table = f->d->ops->load_host_table(f->d, is_dummy ? NULL : &f->values,
+                                                is_dummy ? NULL : &f->scales, n_rows, width, &err);
+    assert_non_null(f->layer.table);
+    assert_true(!f->d->ops->prepare_engram || f->d->ops->prepare_engram(f->d, &f->layer, &err));
+    f->rows_on_device = to_device(f->d, f->table_rows, sizeof f->table_rows);
 }
 
 static fixture open_fixture(bool is_dummy) {
@@ -81,7 +83,7 @@ static fixture open_fixture(bool is_dummy) {
                            .multipliers = {76632096046245, 4839876093313, 35959672319349},
                            .primes = {1, 200000033, TABLE_ROWS - 200000035, 1}}};
     n_calls = 0;
-    f.layer.table = load_table(&f, is_dummy, TABLE_ROWS, WIDTH);
+    load_table(&f, is_dummy, TABLE_ROWS, WIDTH);
     for (int i = 0; i < N_ROWS * LONGEST; i++)
         f.ngrams[i / LONGEST][i % LONGEST] = (int32_t)(mix64((uint64_t)i) % 99092);
     return f;
@@ -94,12 +96,14 @@ static void close_fixture(fixture *f) {
 }
 
 static void fetch(fixture *f) {
-    f->d->ops->fetch_engrams(f->d, f->table_rows, f->ngrams[0], &f->layer, N_ROWS);
+    f->d->ops->fetch_engrams(f->d, f->rows_on_device, to_device(f->d, f->ngrams, sizeof f->ngrams), &f->layer,
+                             N_ROWS);
+    from_device(f->d, f->table_rows, f->rows_on_device, sizeof f->table_rows);
 }
 
 static float *take(const fixture *f) {
     activation *out = new_rows(f->d, ROWS_INPUT, N_ROWS + 1, N_COLUMNS * WIDTH, NULL);
-    f->d->ops->take_engrams(f->d, out, FEED_PLAIN, f->table_rows, &f->layer, N_ROWS);
+    f->d->ops->take_engrams(f->d, out, FEED_PLAIN, f->rows_on_device, &f->layer, N_ROWS);
     float *got = read_back(f->d, out, FEED_PLAIN, N_ROWS + 1);
     assert_poisoned(got + (int64_t)N_READ * WIDTH, N_COLUMNS * WIDTH);
     return got;
@@ -127,8 +131,10 @@ static double exact_e4m3(uint8_t byte) {
 
 static void rows_are_read_exactly_at_any_offset(void **state) {
     (void)state;
-    fixture f = open_fixture(false);
+    /* A fetch may read at once, so a dummy's tells which rows to fill. */
+    fixture f = open_fixture(true);
     fetch(&f);
+    load_table(&f, false, TABLE_ROWS, WIDTH);
     float *want = malloc(sizeof(float) * N_READ * WIDTH);
     for (int64_t i = 0; i < N_READ; i++) {
         int64_t row = f.table_rows[i];
@@ -140,6 +146,7 @@ static void rows_are_read_exactly_at_any_offset(void **state) {
                 (float)ldexp(exact_e4m3(codes[column]), scales[column / MX_GROUP] - 127);
         }
     }
+    fetch(&f);
     float *got = take(&f);
     for (int i = 0; i < N_READ * WIDTH; i++)
         assert_true(got[i] == want[i] || (isnan(got[i]) && isnan(want[i])));
@@ -162,7 +169,7 @@ static void assert_row_asked_for(const stored_tensor *t, int64_t row, int64_t ro
     assert_true(was_advised(start, MADV_WILLNEED) && was_advised(start + row_bytes - 1, MADV_WILLNEED));
 }
 
-static void a_fetch_asks_once_for_each_page_and_reads_none(void **state) {
+static void cpu_fetch_asks_once_for_each_page_and_reads_none(void **state) {
     (void)state;
     fixture f = open_fixture(false);
     assert_scattered_inside(&f.values);
@@ -184,16 +191,15 @@ static void a_fetch_asks_once_for_each_page_and_reads_none(void **state) {
     close_fixture(&f);
 }
 
-static void pages_are_asked_for_again_once_they_may_be_gone(void **state) {
+static void cpu_pages_are_asked_for_again_once_they_may_be_gone(void **state) {
     (void)state;
-    fixture f = {.d = harness_open(1, 1)};
+    fixture f = {.d = harness_open(1, 1), .layer = {.n_heads = 1, .n_columns = 1, .primes = {1}}};
     int64_t n_rows = f.d->total_bytes / 8 / PAGE + 1;
     f.values = reserve_tensor(n_rows * PAGE);
     f.scales = reserve_tensor(n_rows * PAGE / MX_GROUP);
-    const host_table *table = load_table(&f, false, n_rows, PAGE);
+    load_table(&f, false, n_rows, PAGE);
     for (int64_t row = 0; row < n_rows; row++)
-        table_ask_for_row(table, row);
-    f.layer = (engram_layer){.n_heads = 1, .n_columns = 1, .primes = {1}, .table = table};
+        table_ask_for_row(f.layer.table, row);
     n_calls = 0;
     fetch(&f);
     assert_row_asked_for(&f.values, 0, PAGE);
@@ -203,6 +209,7 @@ static void pages_are_asked_for_again_once_they_may_be_gone(void **state) {
 static void a_dummy_has_lasting_rows_and_no_memory(void **state) {
     (void)state;
     fixture f = open_fixture(true);
+    n_calls = 0;
     fetch(&f);
     assert_int_equal(n_calls, 0);
     float *got = take(&f);
@@ -219,13 +226,11 @@ static void a_dummy_has_lasting_rows_and_no_memory(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(load_host_table))
-        return 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ngrams_hash_to_their_columns_ranges),
         cmocka_unit_test(rows_are_read_exactly_at_any_offset),
-        cmocka_unit_test(a_fetch_asks_once_for_each_page_and_reads_none),
-        cmocka_unit_test(pages_are_asked_for_again_once_they_may_be_gone),
+        cmocka_unit_test(cpu_fetch_asks_once_for_each_page_and_reads_none),
+        cmocka_unit_test(cpu_pages_are_asked_for_again_once_they_may_be_gone),
         cmocka_unit_test(a_dummy_has_lasting_rows_and_no_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -129,8 +129,6 @@ static void only_a_sequences_own_ring_is_written(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(recall_classes))
-        return 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(chunks_and_rejected_drafts_leave_no_trace),
         cmocka_unit_test(a_checkpoint_resumes_at_any_position),

@@ -15,8 +15,14 @@ typedef struct {
 
 /* With few rounds the matrix has not settled, so their order and number show. */
 static const stream_case cases[] = {
-    {256, false, 20}, {45, false, 2}, {3, false, 1}, {5120, false, 20}, {256, true, 20}, {45, true, 3},
+    {256, true, 20}, {5120, true, 20}, {160, true, 2},    {32, true, 1}, {256, false, 20},
+    {45, false, 2},  {3, false, 1},    {5120, false, 20}, {45, true, 3},
 };
+
+/* The GPU takes the first few: it always rounds, and needs whole groups. */
+static int n_cases(void) {
+    return harness_on_cuda() ? 4 : COUNT_OF(cases);
+}
 
 /* The device's rows have one more, which is poisoned. */
 typedef struct {
@@ -37,10 +43,16 @@ static float *random_rows(uint64_t seed, int32_t width) {
     return values;
 }
 
+static void prepare(device *d, int32_t width) {
+    kaon_error err;
+    assert_true(!d->ops->prepare_streams || d->ops->prepare_streams(d, width, &err));
+}
+
 static fixture open_fixture(stream_case c) {
     fixture f = {.c = c, .values = random_rows(1, N_STREAMS * c.width)};
     f.d = harness_open_with(
         (device_options){.threads = 3, .max_rows = N_ROWS + 1, .rounds_as_trained = c.rounds});
+    prepare(f.d, c.width);
     f.weights = random_floats(2, (int64_t)(N_ROWS + 1) * N_STREAM_WEIGHTS, 0.5f, 0.5f);
     f.s.values = new_rows(f.d, ROWS_PLAIN, N_ROWS + 1, N_STREAMS * c.width, f.values);
     f.s.weights = new_rows(f.d, ROWS_SCORES, N_ROWS + 1, N_STREAM_WEIGHTS, f.weights);
@@ -168,7 +180,7 @@ static void assert_weights_near(const fixture *f) {
 
 static void streams_begin_as_copies(void **state) {
     (void)state;
-    for (const stream_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const stream_case *c = cases; c < cases + n_cases(); c++) {
         fixture f = open_fixture(*c);
         float *in = random_rows(3, c->width);
         f.d->ops->begin_streams(f.d, &f.s, new_rows(f.d, ROWS_PLAIN, N_ROWS, c->width, in), N_ROWS);
@@ -196,7 +208,7 @@ static activation *expect_update(const fixture *f) {
 
 static void updates_match_fp64(void **state) {
     (void)state;
-    for (const stream_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const stream_case *c = cases; c < cases + n_cases(); c++) {
         fixture f = open_fixture(*c);
         f.d->ops->add_to_streams(f.d, &f.s, expect_update(&f), N_ROWS);
         assert_rows_near(&f, f.s.values, f.values);
@@ -243,14 +255,61 @@ static void check_read(stream_case c, bool updates, bool projects, bool norms) {
 
 static void reads_match_fp64(void **state) {
     (void)state;
-    for (const stream_case *c = cases; c < cases + COUNT_OF(cases); c++)
+    for (const stream_case *c = cases; c < cases + n_cases(); c++)
         for (int form = 0; form < 8; form++)
             check_read(*c, form & 1, form & 2, form & 4);
 }
 
+/* Rows of `width` that repeat after N_ROWS. */
+static activation *repeating_rows(device *d, rows_kind kind, int32_t n_rows, int32_t width) {
+    float *values = random_floats((uint64_t)width, (int64_t)n_rows * width, 0.3f, 1);
+    round_through(values, DT_BF16, (int64_t)N_ROWS * width);
+    for (int64_t i = (int64_t)N_ROWS * width; i < (int64_t)n_rows * width; i++)
+        values[i] = values[i - (int64_t)N_ROWS * width];
+    activation *rows = new_rows(d, kind, n_rows, width, values);
+    free(values);
+    return rows;
+}
+
+/* The streams, their weights and both forms of what was read. */
+static void read_repeating(device *d, float *results[4], int32_t n_rows, int32_t width,
+                           const stream_site *site) {
+    const residual_streams s = {repeating_rows(d, ROWS_PLAIN, n_rows, N_STREAMS * width),
+                                repeating_rows(d, ROWS_SCORES, n_rows, N_STREAM_WEIGHTS)};
+    activation *out = new_rows(d, ROWS_INPUT, n_rows, width, NULL);
+    d->ops->read_streams(d, out, FEED_PLAIN | FEED_FP8_GROUP, &s,
+                         repeating_rows(d, ROWS_PRODUCT, n_rows, width), site, n_rows);
+    results[0] = read_back(d, s.values, FEED_PLAIN, n_rows);
+    results[1] = read_back(d, s.weights, FEED_PLAIN, n_rows);
+    results[2] = read_back(d, out, FEED_PLAIN, n_rows);
+    results[3] = read_back(d, out, FEED_FP8_GROUP, n_rows);
+}
+
+static void cuda_many_rows_give_the_bits_of_few(void **state) {
+    (void)state;
+    enum { MANY = 2100, WIDTH = 1056, COUNT = N_STREAM_LOGITS * N_STREAMS * WIDTH };
+    const int32_t widths[] = {N_STREAMS * WIDTH, N_STREAM_WEIGHTS, WIDTH, WIDTH};
+    device *d = harness_open_with((device_options){.max_rows = MANY, .rounds_as_trained = true});
+    prepare(d, WIDTH);
+    float *values = random_floats(1, COUNT, 0, 0.1f), *few[4], *many[4];
+    const float *weights = to_device(d, values, COUNT * sizeof *values);
+    const stream_site site = {weights, weights, weights, 1e-20f, 1e-6f, 20, {weights, 1e-20f}};
+    read_repeating(d, few, N_ROWS, WIDTH, &site);
+    read_repeating(d, many, MANY, WIDTH, &site);
+    round_through_packing(few[3], few[2], PACKED_FP8, N_ROWS * WIDTH);
+    for (int i = 0; i < COUNT_OF(widths); i++) {
+        for (int64_t row = 0; row < MANY; row += N_ROWS)
+            assert_true(relative_error(many[i] + row * widths[i], few[i], (int64_t)N_ROWS * widths[i]) == 0);
+        free(few[i]);
+        free(many[i]);
+    }
+    free(values);
+    d->ops->close(d);
+}
+
 static void averages_fill_only_their_columns(void **state) {
     (void)state;
-    for (const stream_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const stream_case *c = cases; c < cases + n_cases(); c++) {
         fixture f = open_fixture(*c);
         float *want = random_rows(8, 3 * c->width);
         activation *out = new_rows(f.d, ROWS_INPUT, N_ROWS + 1, 3 * c->width, want);
@@ -279,7 +338,7 @@ static void exact_engram(const fixture *f, float *stream, const float *key, cons
 
 static void engrams_pass_their_gates(void **state) {
     (void)state;
-    for (const stream_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const stream_case *c = cases; c < cases + n_cases(); c++) {
         fixture f = open_fixture(*c);
         int32_t all = N_STREAMS * c->width, in_width = all + c->width;
         float *in = random_rows(9, in_width), *weights = random_floats(10, all, 0.5f, 1);
@@ -300,12 +359,10 @@ static void engrams_pass_their_gates(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(read_streams))
-        return 0;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(streams_begin_as_copies),  cmocka_unit_test(updates_match_fp64),
         cmocka_unit_test(reads_match_fp64),         cmocka_unit_test(averages_fill_only_their_columns),
-        cmocka_unit_test(engrams_pass_their_gates),
+        cmocka_unit_test(engrams_pass_their_gates), cmocka_unit_test(cuda_many_rows_give_the_bits_of_few),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -221,8 +221,8 @@ static void experts_round_each_result_and_sum_in_fp32(void **state) {
 
 #define WITH_DEVICES(test) cmocka_unit_test_setup_teardown(test, open_devices, close_devices)
 
-int main(int argc, char **argv) {
-    harness_init(argc, argv);
+/* Only the CPU's sums keep one order whatever is rounded. */
+int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matrices_with_scales_for_32_columns_read_fp8),
         WITH_DEVICES(inputs_round_to_bf16_and_then_to_fp8),
@@ -230,5 +230,5 @@ int main(int argc, char **argv) {
         WITH_DEVICES(a_unit_reads_and_writes_rounded_rows),
         WITH_DEVICES(experts_round_each_result_and_sum_in_fp32),
     };
-    return HARNESS_HAS(linear_groups) ? cmocka_run_group_tests(tests, NULL, NULL) : 0;
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }

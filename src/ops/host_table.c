@@ -1,8 +1,7 @@
 /* Host tables stay in the file's mapping. A dummy one has no bytes at all: its rows are hashed when read. */
-#include "ops/cpu/host_table.h"
+#include "ops/host_table.h"
 
 #include "base/memory.h"
-#include "ops/cpu/simd.h"
 
 #include <assert.h>
 #include <stdatomic.h>
@@ -13,6 +12,8 @@ enum { SMALL_PAGE = 4096, HUGE_PAGE = 2 << 20, WORD_BITS = 64, UNIT_SCALE = 127 
 
 /* Pages are trusted to stay in memory until a tensor's requests have filled one part in this many of it. */
 enum { MEMORY_PARTS = 8 };
+
+enum { GATHER_THREADS = 4, ROWS_FOR_THREADS = 4096 };
 
 /* A request is a system call even for a page that is in memory, so each page has a bit that spares the next.
  */
@@ -31,7 +32,7 @@ typedef struct {
 typedef struct {
     host_table base;
     mapped_rows values, scales; /* zeroed in a dummy */
-} cpu_table;
+} mapped_table;
 
 /* Reading ahead would fetch many pages for each that is used. The huge pages at the tensor's two ends are
  * left to its neighbours, which want them. */
@@ -44,22 +45,23 @@ static void expect_scattered_reads(const stored_tensor *t) {
     madvise((char *)t->data + lead, (size_t)bytes, MADV_NOHUGEPAGE);
 }
 
-static bool map_rows(device *d, mapped_rows *rows, const stored_tensor *t, int32_t row_bytes) {
+static bool map_rows(device *d, zeroed_allocator *allocate, mapped_rows *rows, const stored_tensor *t,
+                     int32_t row_bytes) {
     *rows = (mapped_rows){.data = t->data,
                           .row_bytes = row_bytes,
                           .n_words = ceil_div_i64(t->bytes / SMALL_PAGE + 2, WORD_BITS),
                           .most_asked = memory_available_bytes() / MEMORY_PARTS / SMALL_PAGE};
-    rows->requests = cpu_alloc_zeroed(d, (int64_t)sizeof(page_requests) + rows->n_words * WORD_BITS / 8);
+    rows->requests = allocate(d, (int64_t)sizeof(page_requests) + rows->n_words * WORD_BITS / 8);
     expect_scattered_reads(t);
     return rows->requests != NULL;
 }
 
-host_table *cpu_load_host_table(device *d, const stored_tensor *values, const stored_tensor *scales,
-                                int64_t n_rows, int32_t width, kaon_error *err) {
+host_table *table_open(device *d, zeroed_allocator *allocate, const stored_tensor *values,
+                       const stored_tensor *scales, int64_t n_rows, int32_t width, kaon_error *err) {
     assert(width % MX_GROUP == 0);
-    cpu_table *table = cpu_alloc_packed(d, sizeof *table);
-    if (!table || (values && (!map_rows(d, &table->values, values, width) ||
-                              !map_rows(d, &table->scales, scales, width / MX_GROUP)))) {
+    mapped_table *table = allocate(d, sizeof *table);
+    if (!table || (values && (!map_rows(d, allocate, &table->values, values, width) ||
+                              !map_rows(d, allocate, &table->scales, scales, width / MX_GROUP)))) {
         error_set(err, KAON_FAILED, "",
                   "too little memory to keep track of a table's pages: %.2f GiB is free",
                   to_gib(memory_available_bytes()));
@@ -87,7 +89,7 @@ static void ask_for_pages(const mapped_rows *rows, int64_t row) {
 }
 
 void table_ask_for_row(const host_table *table, int64_t row) {
-    const cpu_table *own = (const cpu_table *)table;
+    const mapped_table *own = (const mapped_table *)table;
     if (!own->values.data)
         return;
     ask_for_pages(&own->values, row);
@@ -103,33 +105,45 @@ static void age_requests(const mapped_rows *rows) {
 }
 
 void table_age_requests(const host_table *table) {
-    const cpu_table *own = (const cpu_table *)table;
+    const mapped_table *own = (const mapped_table *)table;
     age_requests(&own->values);
     age_requests(&own->scales);
 }
 
-static void widen_group(float *out, const void *codes, uint8_t scale) {
-    vec factor = splat(mx_scale(scale));
-    for (int i = 0; i < MX_GROUP; i += LANES)
-        store(out + i, whole_fp8(load_stored(codes, i, DT_FP8)) * factor);
-}
-
 /* Without the exponent's top bit, every byte is a number below 2. */
-static void random_group(float *out, uint64_t seed) {
-    uint64_t codes[MX_GROUP / sizeof(uint64_t)];
-    for (int i = 0; i < COUNT_OF(codes); i++)
-        codes[i] = mix64(mix64(seed) + (uint64_t)i) & 0xbfbfbfbfbfbfbfbfULL;
-    widen_group(out, codes, UNIT_SCALE);
+static void random_group(uint8_t *codes, uint64_t seed) {
+    uint64_t words[MX_GROUP / sizeof(uint64_t)];
+    for (int i = 0; i < COUNT_OF(words); i++)
+        words[i] = mix64(mix64(seed) + (uint64_t)i) & 0xbfbfbfbfbfbfbfbfULL;
+    memcpy(codes, words, sizeof words);
 }
 
-void table_read_row(float *out, const host_table *table, int64_t row) {
-    const cpu_table *own = (const cpu_table *)table;
-    int64_t n_groups = table->width / MX_GROUP;
-    assert(row >= 0 && row < table->n_rows);
-    for (int64_t group = row * n_groups; group < (row + 1) * n_groups; group++, out += MX_GROUP) {
-        if (own->values.data)
-            widen_group(out, own->values.data + group * MX_GROUP, own->scales.data[group]);
-        else
-            random_group(out, mix64((uint64_t)table->n_rows) + (uint64_t)group);
+void table_copy_groups(uint8_t *codes, uint8_t *scales, const host_table *table, int64_t first,
+                       int32_t count) {
+    const mapped_table *own = (const mapped_table *)table;
+    assert(first >= 0 && first + count <= table->n_rows * (table->width / MX_GROUP));
+    if (own->values.data) {
+        memcpy(codes, own->values.data + first * MX_GROUP, (size_t)count * MX_GROUP);
+        memcpy(scales, own->scales.data + first, (size_t)count);
+        return;
+    }
+    memset(scales, UNIT_SCALE, (size_t)count);
+    for (int64_t i = 0; i < count; i++)
+        random_group(codes + i * MX_GROUP, mix64((uint64_t)table->n_rows) + (uint64_t)(first + i));
+}
+
+void table_gather(uint8_t *codes, uint8_t *scales, const host_table *table, const int32_t *rows,
+                  int64_t n_rows) {
+    int32_t n_groups = table->width / MX_GROUP;
+    table_age_requests(table);
+#pragma omp parallel num_threads(GATHER_THREADS) if (n_rows > ROWS_FOR_THREADS)
+    {
+#pragma omp for nowait
+        for (int64_t i = 0; i < n_rows; i++)
+            table_ask_for_row(table, rows[i]);
+#pragma omp for
+        for (int64_t i = 0; i < n_rows; i++)
+            table_copy_groups(codes + i * table->width, scales + i * n_groups, table,
+                              (int64_t)rows[i] * n_groups, n_groups);
     }
 }
