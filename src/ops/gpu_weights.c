@@ -33,18 +33,19 @@ static void measure(gpu_weights *w, int32_t count, int32_t cols) {
         return;
     }
     w->value_bytes = scaled_value_bytes(w->format, rows, w->padded_cols);
+    int64_t growth = w->format == SCALED_FP8_SMALL_BLOCKS ? dtype_bytes(DT_F32) : w->scales_per_tile;
     *(w->format == SCALED_MXFP4 ? &w->value_bytes : &w->scale_bytes) +=
-        scaled_scale_bytes(w->format, rows, w->padded_cols) * w->scales_per_tile;
+        scaled_scale_bytes(w->format, rows, w->padded_cols) * growth;
 }
 
-/* For a format that a GPU only plans for, and never loads. */
-static void measure_as_stored(gpu_weights *w, const matrix_part *parts, int32_t count, int n_parts,
-                              int32_t cols) {
-    w->padded_rows = w->rows;
-    w->padded_cols = cols;
-    w->value_bytes = count * scaled_value_bytes(w->format, w->rows, cols);
-    for (int i = 0; i < n_parts; i++)
-        w->scale_bytes += count * scaled_scale_bytes(w->format, parts[i].rows, cols);
+static bool products_can_read(const gpu_weights *w, const matrix_part *parts, int n_parts, bool are_experts,
+                              int32_t cols, bool quantises_inputs) {
+    if (w->format == SCALED_MXFP4)
+        return are_experts || !parts->reads_plain;
+    if (w->format == SCALED_FP8_SMALL_BLOCKS)
+        return !are_experts && !parts->reads_plain && parts_start_at_multiples(parts, n_parts, MX_GROUP);
+    return cols % FP8_BLOCK == 0 && !parts->reads_plain &&
+           (w->format == SCALED_FP8_ROWS ? quantises_inputs : blocks_line_up(w, parts, n_parts, are_experts));
 }
 
 gpu_weights gpu_weights_of(const matrix_part *parts, int32_t count, int n_parts, int32_t cols,
@@ -54,17 +55,10 @@ gpu_weights gpu_weights_of(const matrix_part *parts, int32_t count, int n_parts,
                      .scales_per_tile = 1};
     for (int i = 0; i < n_parts; i++)
         w.rows += parts[i].rows;
-    bool takes_fp8 = cols % FP8_BLOCK == 0 && !parts->reads_plain;
-    bool stays = w.format == SCALED_MXFP4      ? count || !parts->reads_plain
-                 : w.format == SCALED_FP8_ROWS ? takes_fp8 && quantises_inputs
-                                               : takes_fp8 && blocks_line_up(&w, parts, n_parts, count);
-    if (!stays && w.format != SCALED_FP8_SMALL_BLOCKS)
+    if (!products_can_read(&w, parts, n_parts, count, cols, quantises_inputs))
         w.format = UNSCALED;
     if (w.format == SCALED_FP8_BLOCKS && (count || !parts_start_at_multiples(parts, n_parts, FP8_BLOCK)))
         w.scales_per_tile = FP8_BLOCK / STRIP_ROWS;
-    if (w.format == SCALED_FP8_SMALL_BLOCKS)
-        measure_as_stored(&w, parts, max_int(count, 1), n_parts, cols);
-    else
-        measure(&w, count, cols);
+    measure(&w, count, cols);
     return w;
 }

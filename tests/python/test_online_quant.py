@@ -203,7 +203,8 @@ def test_dummies_follow_expert_dtype(kaon, real_config):
         for experts in ("fp8", "fp4")
     ]
     n_values = 75 * 256 * 3 * 2048 * 6144
-    assert sizes[0] - sizes[1] == pytest.approx(n_values * (1025 / 1024 - 17 / 32) / 2**30, abs=0.011)
+    # A GPU holds experts in small blocks as BF16.
+    assert sizes[0] - sizes[1] == pytest.approx(n_values * (2 - 17 / 32) / 2**30, abs=0.011)
 
 
 def test_dummies_follow_quark(kaon, real_config):

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/mxfp4.h"
+#include "ops/matrix_parts.h"
 #include "weights/scale_blocks.h"
 
 #include <assert.h>
@@ -12,10 +13,6 @@
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux has had it for longer than glibc */
 #endif
-
-static int32_t stored_width(const matrix_part *from, int32_t cols) {
-    return from->stored_cols ? from->stored_cols : cols;
-}
 
 /* A decode step walks through every page of the weights, and misses the TLB at each. This asks for the huge
  * pages that end within a whole tensor, so that neighbours cover the file between them, and for those that
@@ -136,26 +133,13 @@ static bool load_part(device *d, cpu_part *part, const matrix_part *from, int32_
 }
 
 static feed input_of(const device *d, const matrix_part *part) {
-    if (part->reads_plain)
-        return FEED_PLAIN;
-    if (loaded_format(part) == SCALED_FP8_SMALL_BLOCKS || loaded_format(part) == SCALED_MXFP4)
-        return d->options.rounds_as_trained ? FEED_FP8_GROUP : FEED_PLAIN;
-    if (!d->options.quantises_inputs)
+    if (reads_groups(d, part))
+        return FEED_FP8_GROUP;
+    if (part->reads_plain || !d->options.quantises_inputs)
         return FEED_PLAIN;
     return part->online == SCALED_FP8_ROWS     ? FEED_FP8_ROW
            : part->online == SCALED_FP8_BLOCKS ? FEED_FP8
                                                : FEED_PLAIN;
-}
-
-/* The binder sees to the forms of online quantisation. */
-static bool agree_on_groups(const device *d, const matrix_part *parts, int n_parts, kaon_error *err) {
-    for (int i = 1; i < n_parts; i++)
-        if ((input_of(d, &parts[i]) == FEED_FP8_GROUP) != (input_of(d, parts) == FEED_FP8_GROUP))
-            return refuse(err,
-                          "of the matrices that are multiplied together, only some have a scale for each %d "
-                          "columns and so round their input to FP8",
-                          MX_GROUP);
-    return true;
 }
 
 matrix *cpu_load_untouched(device *d, const matrix_part *parts, int n_parts, int32_t cols, kaon_error *err) {

@@ -1,7 +1,7 @@
 // A block takes squares of 128 x 128 of a piece, and a thread a group of 32 columns of one row.
 #include "ops/cuda/convert.cuh"
+#include "ops/cuda/packed_squares.cuh"
 #include "ops/cuda/rows.cuh"
-#include "ops/cuda/weight_tiles.cuh"
 extern "C" {
 #include "ops/cuda/read_expert.h"
 }
@@ -10,7 +10,7 @@ extern "C" {
 
 namespace {
 
-constexpr int GROUPS = BAND / MX_GROUP, THREADS = BAND * GROUPS;
+constexpr int GROUPS = GROUPS_IN_BAND, THREADS = BAND * GROUPS;
 constexpr uint32_t INFINITE_BITS = 0x7f800000;
 // Dummy FP8 values spread over the format's range as a quantised Gaussian's do.
 constexpr float DUMMY_FP8_DEVIATION = 110;
@@ -57,16 +57,21 @@ __device__ void set_mx_scale(Group &g, uint32_t byte) {
 
 // Dummy MXFP4 weights are quantised from wide ones.
 __device__ scaled_format format_as_read(const WeightPiece &p) {
-    return p.values || p.stored == SCALED_FP8_BLOCKS ? p.stored : UNSCALED;
+    return p.values || p.type == DT_FP8 ? p.stored : UNSCALED;
 }
 
 __device__ void make_up_group(Group &g, const WeightPiece &p, int64_t at, int cols) {
-    const bool is_fp8 = p.stored == SCALED_FP8_BLOCKS;
-    g.scale = rsqrtf(cols) / (is_fp8 ? DUMMY_FP8_DEVIATION : 1);
+    const bool is_fp8 = p.type == DT_FP8;
+    float deviation = is_fp8 ? DUMMY_FP8_DEVIATION : 1;
+    g.scale = rsqrtf(cols) / deviation;
+    if (p.stored == SCALED_FP8_SMALL_BLOCKS) {
+        set_mx_scale(g, (__float_as_uint(g.scale) >> 23) + 1);
+        deviation = rsqrtf(cols) / g.scale;
+    }
 #pragma unroll
     for (int i = 0; i < MX_GROUP; i++) {
         const float value = bell_value(mix64(p.seed + at + i));
-        g.values[i] = is_fp8 ? round_to_e4m3(value * DUMMY_FP8_DEVIATION) : value;
+        g.values[i] = is_fp8 ? round_to_e4m3(value * deviation) : value;
     }
 }
 
@@ -88,6 +93,9 @@ __device__ Group read_group(const WeightPiece &p, int row, int column, int cols)
     } else {
         if (p.stored == SCALED_FP8_BLOCKS)
             g.scale = load_float(p.scales, p.scale_type, row / BAND * ceil_div(cols, BAND) + column / BAND);
+        if (p.stored == SCALED_FP8_SMALL_BLOCKS)
+            set_mx_scale(g, static_cast<const uint8_t *>(
+                                p.scales)[row / MX_GROUP * ceil_div(cols, MX_GROUP) + column / MX_GROUP]);
 #pragma unroll
         for (int i = 0; i < MX_GROUP; i++)
             g.values[i] = load_float(p.values, p.type, at + min(i, cols - 1 - column));
@@ -211,6 +219,31 @@ __device__ void store_mxfp4(const WeightTarget &t, const Spot &at, const Group &
     }
 }
 
+// Widening would make a number of E4M3's NaN, so a block with one gets NaN for a scale, whose bits are the
+// largest.
+__device__ void store_small_block(const WeightTarget &t, const Spot &at, const Group &g) {
+    const int row = at.row % BAND, group = at.column % BAND / MX_GROUP;
+    const int64_t square = at.row / BAND * (t.padded_cols / BAND) + at.column / BAND;
+    bool has_nan = isnan(g.scale);
+#pragma unroll
+    for (int lane = 0; lane < 4; lane++) {
+        uint32_t steps[2] = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float *left = g.values + i / 2 * 16 + lane * 2 + i % 2;
+            steps[i / 2] |= small_block_bits(__nv_fp8_e4m3(left[0]).__x, __nv_fp8_e4m3(left[8]).__x)
+                            << i % 2 * 16;
+            has_nan |= isnan(left[0] + left[8]);
+        }
+        const int byte = small_block_byte(row / 16, group, row % 8 * 4 + lane) + row / 8 % 2 * sizeof steps;
+        *reinterpret_cast<uint2 *>(t.values + square * BAND * BAND + byte) = {steps[0], steps[1]};
+    }
+    float *scale = t.scales + square * SCALES_IN_SQUARE + row / MX_GROUP * GROUPS + group;
+    if (has_nan || row % MX_GROUP == 0)
+        atomicMax(reinterpret_cast<uint32_t *>(scale),
+                  __float_as_uint(has_nan ? NAN : g.scale * SMALL_BLOCK_GAIN));
+}
+
 __global__ __launch_bounds__(THREADS) void convert_weights(const WeightTarget t, const WeightPiece *pieces) {
     const WeightPiece p = pieces[blockIdx.z];
     if (blockIdx.y * BAND >= p.rows)
@@ -239,6 +272,8 @@ __global__ __launch_bounds__(THREADS) void convert_weights(const WeightTarget t,
                 store_bf16(t, at, g);
             else if (t.format == SCALED_MXFP4)
                 store_mxfp4(t, at, g);
+            else if (t.format == SCALED_FP8_SMALL_BLOCKS)
+                store_small_block(t, at, g);
             else
                 store_fp8(t, at, g);
         }

@@ -8,7 +8,7 @@ extern "C" {
 // Where a dense matrix or a set of experts goes. The memory starts as zeros.
 struct WeightTarget : gpu_weights {
     int cols;
-    bool in_tiles; // as weight_tiles.cuh says; else as CudaMatrix does
+    bool in_tiles; // as weight_tiles.cuh says; else as CudaMatrix or packed_squares.cuh does
     uint8_t *values;
     float *scales;
 };

@@ -2,11 +2,13 @@
 // time.
 #include "ops/cuda/convert.cuh"
 #include "ops/cuda/kernels.cuh"
+#include "ops/cuda/packed_squares.cuh"
 #include "ops/cuda/products.cuh"
-#include "ops/cuda/weight_tiles.cuh"
 extern "C" {
 #include "base/memory.h"
 #include "ops/cuda/upload.h"
+#include "ops/matrix_parts.h"
+#include "weights/scale_blocks.h"
 }
 
 namespace {
@@ -23,11 +25,11 @@ struct Batch {
     int n_pieces = 0, n_copies = 0;
     int64_t end = sizeof pieces;
 
-    void *stage(const stored_tensor *tensor, int64_t from, int64_t bytes) {
-        void *offset = reinterpret_cast<void *>(round_up_i64(end, ALIGNMENT));
-        end = reinterpret_cast<int64_t>(offset) + bytes;
-        copies[n_copies++] = {offset, tensor, from, bytes};
-        return offset;
+    void *stage(tensor_copy copy) {
+        copy.to = reinterpret_cast<void *>(round_up_i64(end, ALIGNMENT));
+        end = reinterpret_cast<int64_t>(copy.to) + copy.n_runs * copy.run_bytes;
+        copies[n_copies++] = copy;
+        return copy.to;
     }
 
     void *placed(const void *offset) const {
@@ -66,19 +68,43 @@ int64_t value_bytes(const matrix_part &part, int64_t rows, int cols) {
     return part.type == DT_MXFP4 ? rows * cols / 2 : rows * cols * dtype_bytes(part.type);
 }
 
-int64_t scale_bytes(const matrix_part &part, int rows, int cols) {
-    if (part.type == DT_MXFP4)
-        return (int64_t)rows * cols / MX_GROUP;
-    return (int64_t)ceil_div(rows, BAND) * ceil_div(cols, BAND) * dtype_bytes(part.scale->type);
+// Where some of a part's rows lie in its tensor, of which a rank may have only a piece.
+tensor_copy stored_values(const matrix_part &part, int row, int n_rows, int cols) {
+    const int64_t stride = value_bytes(part, 1, stored_width(&part, cols));
+    const int64_t from = (part.first_stored_row + row) * stride + value_bytes(part, 1, part.first_stored_col);
+    return {nullptr, part.weight, from, n_rows, value_bytes(part, 1, cols), stride};
+}
+
+tensor_copy stored_scales(const matrix_part &part, int row, int n_rows, int cols) {
+    const scaled_format format = stored_format(&part);
+    const auto [height, width] = scale_block_of(format);
+    const int64_t size = format == SCALED_FP8_BLOCKS ? dtype_bytes(part.scale->type) : 1;
+    const int64_t stride = ceil_div(stored_width(&part, cols), width) * size;
+    const int64_t from =
+        (part.first_stored_row + row) / height * stride + part.first_stored_col / width * size;
+    return {nullptr, part.scale, from, ceil_div(n_rows, height), ceil_div(cols, width) * size, stride};
+}
+
+bool check_small_scales(const matrix_part &part, int cols, kaon_error *err) {
+    const tensor_copy own = stored_scales(part, 0, part.rows, cols);
+    const uint8_t *run = static_cast<const uint8_t *>(part.scale->data) + own.from;
+    for (int64_t i = 0; i < own.n_runs; i++, run += own.stride)
+        for (const uint8_t *byte = run; byte < run + own.run_bytes; byte++)
+            if (*byte != MX_NAN && *byte - 127 > LARGEST_SMALL_BLOCK_EXPONENT)
+                return refuse(err, "%s has a scale of 2^%d, and the GPU takes at most 2^%d", part.scale->name,
+                              *byte - 127, LARGEST_SMALL_BLOCK_EXPONENT);
+    return true;
 }
 
 bool add_part(Batch &b, const matrix_part &part, int matrix, int first_row, kaon_error *err) {
     const WeightTarget &t = b.target;
     if (part.weight && part.type == DT_BF16 && part.online == UNSCALED && !t.in_tiles) {
-        const tensor_copy whole = {t.values + value_bytes(part, first_row, t.cols), part.weight, 0,
-                                   value_bytes(part, part.rows, t.cols)};
+        tensor_copy whole = stored_values(part, 0, part.rows, t.cols);
+        whole.to = t.values + value_bytes(part, first_row, t.cols);
         return uploader_copy(b.d->uploader, &whole, 1, err);
     }
+    if (part.weight && t.format == SCALED_FP8_SMALL_BLOCKS && !check_small_scales(part, t.cols, err))
+        return false;
     const int64_t fitting = part.weight ? STAGING_BYTES / value_bytes(part, BAND, t.cols) : MAX_PIECE_BANDS;
     const int most_rows = min_i64(max_i64(fitting, 1), MAX_PIECE_BANDS) * BAND;
     for (int row = 0; row < part.rows; row += most_rows) {
@@ -93,10 +119,10 @@ bool add_part(Batch &b, const matrix_part &part, int matrix, int first_row, kaon
             p.seed = mix64(mix64(++b.d->n_dummy_parts));
             continue;
         }
-        p.values = b.stage(part.weight, value_bytes(part, row, t.cols), bytes);
+        p.values = b.stage(stored_values(part, row, n, t.cols));
         if (p.stored != UNSCALED) {
             p.scale_type = part.scale->type;
-            p.scales = b.stage(part.scale, scale_bytes(part, row, t.cols), scale_bytes(part, n, t.cols));
+            p.scales = b.stage(stored_scales(part, row, n, t.cols));
         }
     }
     return true;
@@ -120,7 +146,8 @@ bool load(CudaDevice *d, WeightTarget &t, const matrix_part *parts, int count, i
           kaon_error *err) {
     t = {gpu_weights_of(parts, count, n_parts, cols, d->options.quantises_inputs), cols};
     t.in_tiles = count || t.format == SCALED_MXFP4;
-    if ((!d->uploader && !(d->uploader = uploader_new(err))) || !allocate(d, t, count, err))
+    if (!agree_on_groups(d, parts, max_int(count, 1) * n_parts, err) ||
+        (!d->uploader && !(d->uploader = uploader_new(err))) || !allocate(d, t, count, err))
         return false;
     Batch batch = {d, t};
     for (int matrix = 0; matrix < max_int(count, 1); matrix++)
@@ -133,7 +160,9 @@ bool load(CudaDevice *d, WeightTarget &t, const matrix_part *parts, int count, i
     return true;
 }
 
-feed input_for(scaled_format format) {
+feed input_for(const device *d, const matrix_part *part, scaled_format format) {
+    if (reads_groups(d, part))
+        return FEED_FP8_GROUP;
     return format == SCALED_FP8_BLOCKS ? FEED_FP8 : format == SCALED_FP8_ROWS ? FEED_FP8_ROW : FEED_PLAIN;
 }
 
@@ -153,8 +182,11 @@ matrix *cuda_load_matrix(device *base, const matrix_part *parts, int n_parts, in
     if ((!d->blas && !(d->blas = blas_open(d, err))) || !load(d, t, parts, 0, n_parts, cols, err))
         return nullptr;
     auto *w = static_cast<CudaMatrix *>(alloc_record(d, sizeof(CudaMatrix)));
-    *w = {
-        {t.rows, cols, input_for(t.format), t.value_bytes}, t.format, t.values, t.scales, t.scales_per_tile};
+    *w = {{t.rows, cols, input_for(d, parts, t.format), t.value_bytes},
+          t.format,
+          t.values,
+          t.scales,
+          t.scales_per_tile};
     if (w->is_fp8())
         w->tiles = tiles_in_order(d, w->values, t.padded_rows, cols);
     else if (t.format == UNSCALED)
@@ -176,7 +208,7 @@ expert_matrices *cuda_load_experts(device *base, const matrix_part *parts, int32
     if (!load(d, t, parts, count, n_parts, cols, err))
         return nullptr;
     auto *w = static_cast<CudaExperts *>(alloc_record(d, sizeof(CudaExperts)));
-    *w = {{count, t.rows, cols, input_for(t.format)},
+    *w = {{count, t.rows, cols, input_for(d, parts, t.format)},
           {t.format, t.paired, int(t.padded_rows / TILE_ROWS), int(t.padded_cols / TILE_COLUMNS), t.values,
            t.scales}};
     return w;

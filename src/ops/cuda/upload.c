@@ -67,15 +67,27 @@ static bool read_chunk(char *to, const stored_tensor *tensor, int64_t at, int64_
     return true;
 }
 
+/* Through the mapping: a run may be a few bytes, and a call to the kernel for each would cost far more. */
+static void gather_runs(char *to, const tensor_copy *copy, int64_t at, int64_t bytes) {
+    const char *run = (const char *)copy->tensor->data + copy->from + at / copy->run_bytes * copy->stride;
+    for (int64_t done = 0, skip = at % copy->run_bytes; done < bytes; run += copy->stride, skip = 0) {
+        int64_t len = min_i64(copy->run_bytes - skip, bytes - done);
+        memcpy(to + done, run + skip, (size_t)len);
+        done += len;
+    }
+}
+
 /* Returns what went wrong, or NULL. */
 static const char *send_chunk(uploader *u, const tensor_copy *copy, int64_t at) {
     lane *l = &u->lanes[omp_get_thread_num()];
     l->turn ^= 1;
     char *chunk = u->staging + ((l - u->lanes) * 2 + l->turn) * CHUNK_BYTES;
-    int64_t len = min_i64(CHUNK_BYTES, copy->bytes - at);
+    int64_t len = min_i64(CHUNK_BYTES, copy->n_runs * copy->run_bytes - at);
     if (cudaEventSynchronize(l->sent[l->turn]))
         return UNSENT;
-    if (!read_chunk(chunk, copy->tensor, copy->from + at, len))
+    if (copy->stride != copy->run_bytes)
+        gather_runs(chunk, copy, at, len);
+    else if (!read_chunk(chunk, copy->tensor, copy->from + at, len))
         return "its file could not be read to the end";
     if (cudaMemcpyAsync((char *)copy->to + at, chunk, (size_t)len, cudaMemcpyHostToDevice, l->stream) ||
         cudaEventRecord(l->sent[l->turn], l->stream))
@@ -89,7 +101,7 @@ bool uploader_copy(uploader *u, const tensor_copy *copies, int n_copies, kaon_er
 #pragma omp parallel num_threads(u->n_lanes)
     for (const tensor_copy *copy = copies; copy < copies + n_copies; copy++) {
 #pragma omp for schedule(dynamic) nowait
-        for (int64_t at = 0; at < copy->bytes; at += CHUNK_BYTES) {
+        for (int64_t at = 0; at < copy->n_runs * copy->run_bytes; at += CHUNK_BYTES) {
             const char *wrong = send_chunk(u, copy, at);
             if (wrong) {
 #pragma omp critical

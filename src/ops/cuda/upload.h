@@ -8,7 +8,9 @@ typedef struct uploader uploader;
 typedef struct {
     void *to;
     const stored_tensor *tensor;
-    int64_t from, bytes; /* within the tensor */
+    int64_t from; /* within the tensor */
+    /* Runs that start `stride` apart in the tensor, and arrive without the gaps. */
+    int64_t n_runs, run_bytes, stride;
 } tensor_copy;
 
 uploader *uploader_new(kaon_error *err);

@@ -4,7 +4,9 @@
 #include "stored_experts.h"
 #include "stored_matrix.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A build without CUDA lacks it, and runs no case that calls it. */
 #pragma weak cuda_read_expert
@@ -45,12 +47,78 @@ static void each_half_of_an_expert_is_padded(void **state) {
     assert_held(gpu_weights_of(&pair, 1, 1, 128, false), UNSCALED, 512 * 128 * 2, 0);
 }
 
-static void small_blocks_count_as_stored(void **state) {
+static void small_blocks_stay_narrow_in_dense_matrices(void **state) {
     (void)state;
-    const matrix_part part = {.type = DT_FP8, .rows = 40, .has_small_blocks = true},
-                      parts[] = {part, part, part, part};
-    assert_held(gpu_weights_of(parts, 0, 1, 96, false), SCALED_FP8_SMALL_BLOCKS, 40 * 96, 2 * 3);
-    assert_held(gpu_weights_of(parts, 2, 2, 96, false), SCALED_FP8_SMALL_BLOCKS, 4 * 40 * 96, 4 * 2 * 3);
+    const matrix_part part = {.type = DT_FP8, .rows = 40, .has_small_blocks = true};
+    matrix_part parts[] = {part, part};
+    assert_held(gpu_weights_of(parts, 0, 1, 136, false), SCALED_FP8_SMALL_BLOCKS, 128 * 256, 4 * 8 * 4);
+    assert_held(gpu_weights_of(parts, 0, 2, 96, false), UNSCALED, 80 * 96 * 2, 0);
+    assert_held(gpu_weights_of(parts, 2, 1, 96, false), UNSCALED, 2 * 128 * 128 * 2, 0);
+    parts[0].rows = 96;
+    assert_held(gpu_weights_of(parts, 0, 2, 96, false), SCALED_FP8_SMALL_BLOCKS, 256 * 128, 8 * 4 * 4);
+    parts[0].reads_plain = true;
+    assert_held(gpu_weights_of(parts, 0, 1, 96, false), UNSCALED, 96 * 96 * 2, 0);
+}
+
+enum { SMALL_ROWS = 5 * MX_GROUP, SMALL_COLS = 2 * MX_GROUP };
+
+typedef struct {
+    uint8_t codes[SMALL_ROWS][SMALL_COLS], scales[SMALL_ROWS / MX_GROUP][SMALL_COLS / MX_GROUP];
+} small_blocks;
+
+/* Every code but NaN, under scales up to the largest that the GPU takes. */
+static small_blocks every_code(void) {
+    small_blocks m = {.scales = {{134, 127}, {20, 133}, {100, 115}, {128, 126}, {119, 121}}};
+    for (int i = 0; i < SMALL_ROWS * SMALL_COLS; i++)
+        m.codes[i / SMALL_COLS][i % SMALL_COLS] = (uint8_t)(i % 127 + i / 127 % 2 * 128);
+    return m;
+}
+
+static const matrix *load_small_blocks(device *d, const small_blocks *m, kaon_error *err) {
+    const stored_tensor weight = {.data = m->codes}, scale = {.name = "a.scale", .data = m->scales};
+    const matrix_part part = {
+        .type = DT_FP8, .rows = SMALL_ROWS, .weight = &weight, .scale = &scale, .has_small_blocks = true};
+    return d->ops->load_matrix(d, &part, 1, SMALL_COLS, err);
+}
+
+static void cuda_widens_small_blocks_exactly(void **state) {
+    (void)state;
+    enum { MOST_ROWS = 2 * SMALL_COLS, FIRST_NAN_ROW = 3 * MX_GROUP };
+    static float input[MOST_ROWS][SMALL_COLS];
+    for (int row = 0; row < MOST_ROWS; row++)
+        input[row][row % SMALL_COLS] = 1;
+    small_blocks m = every_code();
+    m.codes[FIRST_NAN_ROW + 9][5] = 0xff;
+    m.scales[FIRST_NAN_ROW / MX_GROUP + 1][1] = MX_NAN;
+    device *d = harness_open(MOST_ROWS, 1);
+    kaon_error err;
+    const matrix *w = load_small_blocks(d, &m, &err);
+    for (int n_rows = SMALL_COLS; n_rows <= MOST_ROWS; n_rows += SMALL_COLS) {
+        activation *out = new_rows(d, ROWS_LOGITS, n_rows, SMALL_ROWS, NULL);
+        d->ops->linear(d, out, new_rows(d, ROWS_INPUT, n_rows, SMALL_COLS, input[0]), w, n_rows);
+        float *got = read_back(d, out, FEED_PLAIN, n_rows);
+        for (int i = 0; i < n_rows * SMALL_ROWS; i++) {
+            int row = i % SMALL_ROWS, column = i / SMALL_ROWS % SMALL_COLS;
+            float want;
+            dtype_to_float(&want, &m.codes[row][column], DT_FP8, 1);
+            want *= mx_scale(m.scales[row / MX_GROUP][column / MX_GROUP]);
+            if (row < FIRST_NAN_ROW ? got[i] != want : !isnan(got[i]))
+                fail_msg("%d rows: weight [%d][%d] gives %a, and is %a", n_rows, row, column, got[i], want);
+        }
+        free(got);
+    }
+    d->ops->close(d);
+}
+
+static void cuda_refuses_a_huge_scale_of_a_small_block(void **state) {
+    (void)state;
+    small_blocks m = every_code();
+    m.scales[4][1] = 135;
+    device *d = harness_open(1, 1);
+    kaon_error err;
+    assert_null(load_small_blocks(d, &m, &err));
+    assert_non_null(strstr(err.message, "a.scale has a scale of 2^8"));
+    d->ops->close(d);
 }
 
 /* An input of FP8_LIMIT in one column has a scale of 1, so its product shows a weight's two factors exactly.
@@ -135,7 +203,9 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(dense_matrices_stay_narrow_where_products_can_read_them),
         cmocka_unit_test(each_half_of_an_expert_is_padded),
-        cmocka_unit_test(small_blocks_count_as_stored),
+        cmocka_unit_test(small_blocks_stay_narrow_in_dense_matrices),
+        cmocka_unit_test(cuda_widens_small_blocks_exactly),
+        cmocka_unit_test(cuda_refuses_a_huge_scale_of_a_small_block),
         cmocka_unit_test(cuda_quantises_to_the_bits_of_the_cpu),
         cmocka_unit_test(cuda_quantises_experts_to_the_bits_of_the_cpu),
     };
