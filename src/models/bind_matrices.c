@@ -111,16 +111,14 @@ static void add_part(part_list *list, matrix_part part, const char *module, divi
     bind_full_name(full, b, module, "");
     /* Embeddings and screens read rows, which packing would scatter. */
     bool is_read_by_row = list->role == WEIGHT_TABLE || list->role == WEIGHT_HEAD;
-    part.reads_plain = list->role == WEIGHT_ABSORBED || list->role == WEIGHT_JOINED ||
-                       (is_read_by_row && part.type == DT_MXFP4);
+    bool is_packed = part.type == DT_MXFP4 || stored_format(&part) == SCALED_FP8_SMALL_BLOCKS;
+    part.reads_plain =
+        list->role == WEIGHT_ABSORBED || list->role == WEIGHT_JOINED || (is_read_by_row && is_packed);
     apply_online_rules(list, &part, full);
     if (loaded_format(&part) == SCALED_MXFP4 && list->stored_cols % MX_GROUP != 0)
         b->failed =
             !refuse(b->err, "%s has %d columns, and MXFP4 needs a multiple of %d%s", full, list->stored_cols,
                     MX_GROUP, part.online ? ": put it in exclude_layer, or give it an FP8 format" : "");
-    if (b->kind == DEVICE_CUDA && b->device && stored_format(&part) == SCALED_FP8_SMALL_BLOCKS)
-        b->failed =
-            !refuse(b->err, "%s is FP8 in blocks of 32 x 32, which the CUDA back end does not run", full);
     if (list->n_parts == 0) {
         snprintf(list->first_module, sizeof list->first_module, "%s", full);
     } else if (!list->odd_part && loaded_format(&part) != loaded_format(list->parts)) {

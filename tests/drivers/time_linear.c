@@ -1,7 +1,8 @@
 /* drive_time_linear FORMAT:WIDTHxDEPTH... ROWS...
  * Times a chain of products on a GPU, with random weights that do not fit L2.
- *     FORMAT  bf16, fp8, ptpc, mxfp4, or scores or logits for BF16 with results in FP32
- * Two matrices of one depth that are joined by + run as a pair. */
+ *     FORMAT  bf16, fp8, small (FP8 in blocks of 32), ptpc, mxfp4, or scores or logits for BF16 with results
+ * in FP32 Two matrices of one depth that are joined by + run as a pair. A matrix that ends in /GROUPS runs in
+ * groups. */
 #include "base/clock.h"
 #include "base/memory.h"
 #include "ops/ops.h"
@@ -17,9 +18,14 @@ static const struct {
     dtype type;
     scaled_format online;
     rows_kind kind;
-} formats[] = {{"bf16", DT_BF16, UNSCALED, ROWS_PRODUCT},        {"scores", DT_BF16, UNSCALED, ROWS_SCORES},
-               {"logits", DT_BF16, UNSCALED, ROWS_LOGITS},       {"fp8", DT_FP8, UNSCALED, ROWS_PRODUCT},
-               {"ptpc", DT_BF16, SCALED_FP8_ROWS, ROWS_PRODUCT}, {"mxfp4", DT_MXFP4, UNSCALED, ROWS_PRODUCT}};
+    bool has_small_blocks;
+} formats[] = {{"bf16", DT_BF16, UNSCALED, ROWS_PRODUCT, false},
+               {"scores", DT_BF16, UNSCALED, ROWS_SCORES, false},
+               {"logits", DT_BF16, UNSCALED, ROWS_LOGITS, false},
+               {"fp8", DT_FP8, UNSCALED, ROWS_PRODUCT, false},
+               {"ptpc", DT_BF16, SCALED_FP8_ROWS, ROWS_PRODUCT, false},
+               {"mxfp4", DT_MXFP4, UNSCALED, ROWS_PRODUCT, false},
+               {"small", DT_FP8, UNSCALED, ROWS_PRODUCT, true}};
 
 typedef struct {
     matrix_part part;
@@ -31,7 +37,7 @@ typedef struct {
     device *d;
     product products[2];
     int n_products, n_copies;
-    int32_t depth;
+    int32_t depth, n_groups;
     activation *in;
 } chain;
 
@@ -72,10 +78,15 @@ static bool add_product(chain *c, const char *name, int32_t max_rows) {
         f++;
     int32_t width = end ? read_size(end + 1, &end) : 0,
             depth = width && *end == 'x' ? read_size(end + 1, &end) : 0;
-    if (f == COUNT_OF(formats) || !depth || depth % FP8_BLOCK || (c->depth && depth != c->depth))
+    c->n_groups = depth && *end == '/' ? read_size(end + 1, &end) : 1;
+    if (f == COUNT_OF(formats) || !depth || !c->n_groups || width % c->n_groups ||
+        (c->n_groups > 1 && (c->depth || *end)) || depth % FP8_BLOCK || (c->depth && depth != c->depth))
         return refuse(&trouble, "\"%s\" is not like fp8:1024x2048, with one depth in whole blocks", name);
     product *p = &c->products[c->n_products++];
-    p->part = (matrix_part){.type = formats[f].type, .rows = width, .online = formats[f].online};
+    p->part = (matrix_part){.type = formats[f].type,
+                            .rows = width,
+                            .has_small_blocks = formats[f].has_small_blocks,
+                            .online = formats[f].online};
     c->depth = depth;
     if (!c->n_copies)
         c->n_copies = (int)min_i64(ceil_div_i64(CYCLED_BYTES, loaded_bytes(&p->part, depth)), MOST_COPIES);
@@ -88,8 +99,8 @@ static bool add_product(chain *c, const char *name, int32_t max_rows) {
 static bool load_chain(chain *c, const char *name, int32_t max_rows) {
     const char *plus = strchr(name, '+');
     return add_product(c, name, max_rows) && (!plus || add_product(c, plus + 1, max_rows)) &&
-           (c->in = c->d->ops->new_activation(c->d, ROWS_INPUT, max_rows, c->depth)) &&
-           fill_input(c, max_rows, c->depth);
+           (c->in = c->d->ops->new_activation(c->d, ROWS_INPUT, max_rows, c->n_groups * c->depth)) &&
+           fill_input(c, max_rows, c->in->width);
 }
 
 static void multiply(const chain *c, int copy, int32_t n_rows) {
@@ -97,6 +108,8 @@ static void multiply(const chain *c, int copy, int32_t n_rows) {
     if (c->n_products == 2)
         c->d->ops->linear_pair(c->d, first->out, second->out, c->in, first->copies[copy],
                                second->copies[copy], n_rows);
+    else if (c->n_groups > 1)
+        c->d->ops->linear_groups(c->d, first->out, c->in, first->copies[copy], n_rows);
     else
         c->d->ops->linear(c->d, first->out, c->in, first->copies[copy], n_rows);
 }

@@ -263,6 +263,7 @@ static constexpr device_ops make_ops() {
     ops.linear_gated = cuda_linear_gated;
     ops.linear = cuda_linear;
     ops.linear_pair = cuda_linear_pair;
+    ops.linear_groups = cuda_linear_groups;
     ops.linear_swiglu = cuda_linear_swiglu;
     ops.prepare_streams = cuda_prepare_streams;
     ops.begin_streams = cuda_begin_streams;

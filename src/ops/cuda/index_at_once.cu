@@ -397,8 +397,9 @@ bool cuda_admits_index(device *base, const index_layer *layer, const matrix *que
     CudaDevice *d = as_cuda(base);
     const CudaMatrix *w = as_cuda(query_up);
     const int n_scales = ceil_div(w->rows, BAND) * ceil_div(w->cols, BAND) * w->scales_per_tile;
-    if (w->format == SCALED_MXFP4)
-        return refuse(why, "wq_b is in MXFP4, and one launch reads BF16 or FP8");
+    if (is_packed(w))
+        return refuse(why, "wq_b is in %s, and one launch reads BF16 or FP8",
+                      w->format == SCALED_MXFP4 ? "MXFP4" : "blocks of 32 x 32");
     if (CudaRows queries = {{ROWS_PRODUCT}}; is_narrow(d, {&queries, w}))
         return refuse(why, "wq_b has only %d rows, for which a product has its own kernel", w->rows);
     if (top_k > MAX_SURVIVORS)

@@ -14,7 +14,8 @@ extern "C" {
 #define BLAS_FUNCTIONS(X)                                                                                    \
     X(Create) X(Destroy) X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) X(MatmulDescCreate)          \
     X(MatmulDescDestroy) X(MatmulDescSetAttribute) X(MatrixLayoutCreate) X(MatrixLayoutDestroy)              \
-    X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute)
+    X(MatrixLayoutSetAttribute) X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy)                         \
+    X(MatmulPreferenceSetAttribute)
 // clang-format on
 
 namespace {
@@ -23,7 +24,7 @@ constexpr size_t WORKSPACE_BYTES = 32 << 20;
 constexpr int N_PLANS = 4096;
 
 struct Shape {
-    int n_rows, width, depth, logits;
+    int n_rows, width, depth, logits, n_groups;
 };
 
 // Choosing an algorithm costs more than a launch, so the choice is kept by shape.
@@ -133,11 +134,19 @@ static bool set(CudaDevice *d, Plan *plan, cublasLtMatmulDescAttributes_t name, 
                       d->blas->MatmulDescSetAttribute(plan->operation, name, &value, sizeof value));
 }
 
-// cuBLAS is column-major, so it sees y = W x with the tokens as columns.
+// cuBLAS is column-major, so it sees y = W x with the tokens as columns. Groups are its batch.
 static bool make_plan(CudaDevice *d, Plan *plan, const Shape &shape) {
     Blas *blas = d->blas;
-    auto layout = [&](cublasLtMatrixLayout_t *out, cudaDataType type, int rows, int columns, int stride) {
-        return blas_check(d, blas, blas->MatrixLayoutCreate(out, type, rows, columns, stride));
+    const int group_rows = shape.width / shape.n_groups;
+    auto describe = [&](cublasLtMatrixLayout_t of, cublasLtMatrixLayoutAttribute_t name, auto value) {
+        return blas_check(d, blas, blas->MatrixLayoutSetAttribute(of, name, &value, sizeof value));
+    };
+    auto layout = [&](cublasLtMatrixLayout_t *out, cudaDataType type, int rows, int columns, int stride,
+                      int64_t group_stride) {
+        return blas_check(d, blas, blas->MatrixLayoutCreate(out, type, rows, columns, stride)) &&
+               (shape.n_groups == 1 ||
+                (describe(*out, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, shape.n_groups) &&
+                 describe(*out, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, group_stride)));
     };
     cublasLtMatmulHeuristicResult_t best;
     int n_found = 0;
@@ -145,9 +154,11 @@ static bool make_plan(CudaDevice *d, Plan *plan, const Shape &shape) {
     bool ok =
         blas_check(d, blas, blas->MatmulDescCreate(&plan->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F)) &&
         set(d, plan, CUBLASLT_MATMUL_DESC_TRANSA, (int32_t)CUBLAS_OP_T) &&
-        layout(&plan->w, CUDA_R_16BF, shape.depth, shape.width, shape.depth) &&
-        layout(&plan->x, CUDA_R_16BF, shape.depth, shape.n_rows, shape.depth) &&
-        layout(&plan->y, shape.logits ? CUDA_R_32F : CUDA_R_16BF, shape.width, shape.n_rows, shape.width);
+        layout(&plan->w, CUDA_R_16BF, shape.depth, group_rows, shape.depth,
+               (int64_t)group_rows * shape.depth) &&
+        layout(&plan->x, CUDA_R_16BF, shape.depth, shape.n_rows, shape.n_groups * shape.depth, shape.depth) &&
+        layout(&plan->y, shape.logits ? CUDA_R_32F : CUDA_R_16BF, group_rows, shape.n_rows, shape.width,
+               group_rows);
     ok = ok &&
          blas_check(d, blas,
                     blas->MatmulAlgoGetHeuristic(blas->handle, plan->operation, plan->w, plan->x, plan->y,
@@ -162,16 +173,16 @@ static bool make_plan(CudaDevice *d, Plan *plan, const Shape &shape) {
 
 static void multiply(CudaDevice *d, CudaRows *out, const CudaMatrix *w, const CudaRows *in, int n_rows) {
     Blas *blas = d->blas;
-    const Shape shape = {padded_rows(n_rows), out->width, in->width, holds_floats(out)};
+    const Shape shape = {padded_rows(n_rows), out->width, w->cols, holds_floats(out), count_groups(w, in)};
     Plan *plan = &blas->plans[mix64(mix64(mix64(shape.n_rows) + shape.width) + shape.depth) % N_PLANS];
     if (memcmp(&plan->shape, &shape, sizeof shape) != 0 && !make_plan(d, plan, shape))
         return;
     const float one = 1, zero = 0;
     void *y = shape.logits ? (void *)out->sums : out->plain;
     blas_check(d, blas,
-               blas->Matmul(blas->handle, plan->operation, &one, w->values, plan->w, in->plain, plan->x,
-                            &zero, y, plan->y, y, plan->y, &plan->algorithm, blas->workspace, WORKSPACE_BYTES,
-                            d->stream));
+               blas->Matmul(blas->handle, plan->operation, &one, w->values, plan->w,
+                            fed_rows(in, w->input).values, plan->x, &zero, y, plan->y, y, plan->y,
+                            &plan->algorithm, blas->workspace, WORKSPACE_BYTES, d->stream));
 }
 
 void blas_product(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows) {
@@ -181,7 +192,7 @@ void blas_product(CudaDevice *d, const Product &product, const CudaRows *in, int
     CudaRows padded = *out;
     padded.width = round_up(out->width, ALIGNED_ROWS);
     padded.sums = static_cast<float *>(d->scratch);
-    if (!holds_floats(out) || padded.width == out->width ||
+    if (!holds_floats(out) || padded.width == out->width || count_groups(product.w, in) > 1 ||
         (int64_t)sizeof(float) * padded_rows(n_rows) * padded.width > d->scratch_bytes)
         return multiply(d, out, product.w, in, n_rows);
     multiply(d, &padded, product.w, in, n_rows);

@@ -33,8 +33,9 @@ void narrow_product(CudaDevice *d, const Product &product, const CudaRows *in, i
     CudaRows *out = product.out;
     out->split = {1, 1 << 30, 1}; // a single part
     if (needs_no_parts(d, w, n_rows)) {
+        const auto *x = static_cast<const bf16 *>(fed_rows(in, w->input).values);
         const NarrowProduct whole = {
-            static_cast<const bf16 *>(w->values), in->plain, out->sums, w->rows, w->cols, n_rows};
+            static_cast<const bf16 *>(w->values), x, out->sums, w->rows, w->cols, n_rows};
         return launch_stage(d, whole, count_blocks(w, n_rows), NarrowProduct::SHARED_BYTES);
     }
     CudaRows parts = *out;

@@ -1,62 +1,68 @@
-// The skinny product for MXFP4. Its tiles are 128 x 128 values, and each warp unpacks 16 rows into registers.
+// The skinny product for packed matrices. Its tiles are squares, and each warp widens 16 rows into registers.
 #pragma once
 #include "ops/cuda/delta_ptx.cuh"
+#include "ops/cuda/packed_squares.cuh"
 #include "ops/cuda/product_skinny.cuh"
-#include "ops/cuda/weight_tiles.cuh"
 
 namespace skinny {
 
-constexpr int PACKED_BYTES = 2 * MXFP4_TILE_BYTES, PACKED_ROOM = (PACKED_BYTES + 1023) / 1024 * 1024;
+template <scaled_format FORMAT>
+constexpr int PACKED_ROOM = (PackedSquare<FORMAT>::BYTES + 1023) / 1024 * 1024;
 
-template <int M>
-struct PackedRing : RingOf<M, PACKED_ROOM + 2 * M * TILE_WIDTH,
-                           M == 8    ? 10
-                           : M == 16 ? 9
-                           : M == 32 ? 8
-                                     : 7> {
+constexpr int count_packed_stages(int m, scaled_format format) {
+    if (format == SCALED_MXFP4)
+        return m == 8 ? 10 : m == 16 ? 9 : m == 32 ? 8 : 7;
+    return 6;
+}
+
+template <int M, scaled_format FORMAT>
+struct PackedRing : RingOf<M, PACKED_ROOM<FORMAT> + 2 * M * TILE_WIDTH, count_packed_stages(M, FORMAT)> {
     static constexpr int X_BOXES = 2, SHARED_BYTES = std::max(PackedRing::BYTES, OVER_HALF_AN_SM);
 
     __device__ uint32_t w() const { return this->start(); }
-    __device__ uint32_t x() const { return w() + PACKED_ROOM; }
+    __device__ uint32_t x() const { return w() + PACKED_ROOM<FORMAT>; }
 };
 
-template <int M>
-__device__ void stream_packed(const Tiles &w, PackedRing<M> ring, int first, int end) {
+// Each run of `bands` has its own `columns` of the tokens.
+struct BandGroups {
+    int bands, columns;
+
+    __device__ int first_column(int band) const { return (unsigned)band / bands * columns; }
+};
+
+template <int M, scaled_format FORMAT>
+__device__ void stream_packed(const Job &job, PackedRing<M, FORMAT> ring, int first, int end, Pace pace) {
     const uint64_t once = policy_evict_first();
-    const int across = w.split.tiles_per_band;
-    Position at = w.position(first);
-    for (int tile = first; tile < end; tile++, at.advance(across), ring.advance()) {
+    const PackedWeights w = {job.w.packed, job.w_scales, job.w.split.tiles_per_band};
+    Position at = job.w.position(first);
+    for (int tile = first; tile < end; tile++, at.advance(w.squares_across), ring.advance()) {
+        pace.wait();
         ring.wait_empty();
         if (elect_one()) {
-            barrier_expect(ring.full(), PACKED_BYTES);
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                copy_bytes(ring.w() + i * MXFP4_TILE_BYTES,
-                           w.packed + (int64_t)((2 * at.band + i) * across + at.k) * MXFP4_TILE_BYTES,
-                           MXFP4_TILE_BYTES, ring.full(), once);
+            barrier_expect(ring.full(), PackedSquare<FORMAT>::BYTES);
+            PackedSquare<FORMAT>::copy(ring.w(), w, at.band, at.k, ring.full(), once);
         }
     }
 }
 
-// Half a tile is unpacked while the half before it multiplies. So the last half is left running.
-template <int M>
-__device__ void start_packed(float (&sums)[M / 2], const PackedRing<M> &ring, uint32_t last_empty,
+// Half a tile is widened while the half before it multiplies. So the last half is left running.
+template <int M, scaled_format FORMAT>
+__device__ void start_packed(float (&sums)[M / 2], const PackedRing<M, FORMAT> &ring, uint32_t last_empty,
                              const uint8_t *shared, int warp) {
-    const int lane = threadIdx.x % 32;
-    const uint8_t *tile = shared + (ring.w() - ring.base) + warp / 4 * MXFP4_TILE_BYTES;
+    constexpr int STEPS = PackedSquare<FORMAT>::STEPS;
     ring.wait_full();
-    const uint2 scales =
-        *reinterpret_cast<const uint2 *>(tile + mxfp4_scale_byte(warp % 4 * 16 + lane / 4, 0));
-    uint4 runs[2];
-    for (int half = 0; half < 2; half++)
-        runs[half] = *reinterpret_cast<const uint4 *>(tile + mxfp4_word_byte(warp % 4, lane, 4 * half));
+    const PackedSquare<FORMAT> square(shared + (ring.w() - ring.base), warp);
+    uint4 runs[8 / STEPS];
+#pragma unroll
+    for (int run = 0; run < 8 / STEPS; run++)
+        runs[run] = square.load(run);
     uint32_t operands[8][4];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            mxfp4_widen(operands[4 * half + i], (&runs[half].x)[i], scales, 2 * half + i / 2);
-            pin_operands(operands[4 * half + i]);
+        for (int step = 4 * half; step < 4 * half + 4; step++) {
+            square.widen(operands[step], runs[step / STEPS], step);
+            pin_operands(operands[step]);
         }
         wgmma_fence();
 #pragma unroll
@@ -70,23 +76,24 @@ __device__ void start_packed(float (&sums)[M / 2], const PackedRing<M> &ring, ui
     }
 }
 
-template <int M>
+template <int M, scaled_format FORMAT>
 struct PackedProduct {
     static constexpr int THREADS = (MATH_WARPS + 2) * 32, BLOCKS_PER_SM = M <= 32 ? 2 : 1;
     Jobs all;
+    BandGroups groups;
 
     template <class Place>
     __device__ void run(const Place &at, uint8_t *shared) const {
-        PackedRing<M> ring = {{shared_address(shared)}};
+        PackedRing<M, FORMAT> ring = {{shared_address(shared)}};
         const int warp = uniform_warp();
         int block = at.block();
         const Job &job = all.find(block);
         const int first = job.w.first(block), end = job.w.first(block + 1);
         ring.begin(at);
         if (warp == WEIGHT_WARP)
-            return stream_packed(job.w, ring, first, end);
+            return stream_packed(job, ring, first, end, {all.pace});
         if (warp > WEIGHT_WARP)
-            return stream_tokens<M>(at, job, ring, first, end);
+            return stream_tokens<M>(at, job, ring, first, end, groups);
         int band = job.w.position(first).band;
         for (int tile = first, part = job.w.first_part(block, band); tile < end; band++, part = 0) {
             float sums[M / 2] = {};

@@ -12,7 +12,7 @@ constexpr int SHORT_BAND = 2;
 constexpr int TWO_LAPS = 12;
 
 int count_tiles(const CudaMatrix *w) {
-    const int columns = w->format == SCALED_MXFP4 ? TILE_COLUMNS : TILE_WIDTH / w->value_bytes();
+    const int columns = is_packed(w) ? BAND : TILE_WIDTH / w->value_bytes();
     return ceil_div(w->rows, BAND) * ceil_div(w->cols, columns);
 }
 
@@ -45,8 +45,8 @@ Job make_job(CudaDevice *d, const Product &product, const CudaRows *in, int n_ro
     const CudaMatrix *w = product.w;
     const FedRows x = fed_rows(in, w->input);
     Job job = {deal_tiles(product, max_blocks),
-               tile_map(d, x.values, w->value_bytes(), n_rows, w->cols, (int64_t)in->width * w->value_bytes(),
-                        padded_rows(n_rows)),
+               tile_map(d, x.values, w->value_bytes(), n_rows, count_groups(w, in) * w->cols,
+                        (int64_t)in->width * w->value_bytes(), padded_rows(n_rows)),
                w->scales,
                x.scales,
                product.out->sums,
@@ -61,16 +61,23 @@ Job make_job(CudaDevice *d, const Product &product, const CudaRows *in, int n_ro
 int count_blocks(const CudaDevice *d, const Product *products, int n_products, int n_rows) {
     const int n_tiles = n_products == 2 ? count_tiles(products[0].w) + count_tiles(products[1].w) : 0;
     const bool doubles = n_rows == 1 && n_tiles > TWO_LAPS * 3 / 4 * d->n_sms &&
-                         n_tiles <= TWO_LAPS * d->n_sms && products[0].w->format != SCALED_MXFP4 &&
-                         !d->is_recording;
+                         n_tiles <= TWO_LAPS * d->n_sms && !is_packed(products[0].w) && !d->is_recording;
     return doubles ? 7 * d->n_sms / 4 : d->n_sms;
 }
 
+template <int M, scaled_format FORMAT>
+void launch_packed(CudaDevice *d, const Jobs &all, BandGroups groups, int n_blocks) {
+    launch_stage(d, PackedProduct<M, FORMAT>{all, groups}, n_blocks, PackedRing<M, FORMAT>::SHARED_BYTES);
+}
+
 template <int M>
-void launch_skinny(CudaDevice *d, const Jobs &all, const CudaMatrix *w, bool shares_sms) {
+void launch_skinny(CudaDevice *d, const Jobs &all, const CudaMatrix *w, int n_groups, bool shares_sms) {
     const int n_blocks = all.jobs[0].w.split.n_blocks + all.jobs[1].w.split.n_blocks;
+    const BandGroups groups = {n_groups > 1 ? w->rows / n_groups / BAND : INT32_MAX, w->cols};
     if (w->format == SCALED_MXFP4)
-        return launch_stage(d, PackedProduct<M>{all}, n_blocks, PackedRing<M>::SHARED_BYTES);
+        return launch_packed<M, SCALED_MXFP4>(d, all, groups, n_blocks);
+    if (w->format == SCALED_FP8_SMALL_BLOCKS)
+        return launch_packed<M, SCALED_FP8_SMALL_BLOCKS>(d, all, groups, n_blocks);
     if (w->holds_integers)
         return launch_stage(d, SkinnyProduct<M, true>{all}, n_blocks, Ring<M>::SHARED_BYTES);
     launch_stage(d, SkinnyProduct<M, false>{all}, n_blocks,
@@ -106,11 +113,12 @@ void skinny_products(CudaDevice *d, const Product *products, int n_products, con
     const CudaMatrix *w = products[0].w;
     Jobs all = plan_jobs(d, products, n_products, in, n_rows);
     const TileSplit &split = all.jobs[0].w.split;
-    if (n_rows == 1 && split.n_tiles <= TWO_LAPS * d->n_sms && !d->is_recording)
+    if (n_rows == 1 && split.n_tiles <= TWO_LAPS * d->n_sms && w->format != SCALED_MXFP4 && !d->is_recording)
         all.pace = cycles_per_load(split.n_blocks, d->n_sms);
     const int m = padded_rows(n_rows);
     (m == 8    ? launch_skinny<8>
      : m == 16 ? launch_skinny<16>
      : m == 32 ? launch_skinny<32>
-               : launch_skinny<64>)(d, all, w, count_blocks(d, products, n_products, n_rows) > d->n_sms);
+               : launch_skinny<64>)(d, all, w, count_groups(w, in),
+                                    count_blocks(d, products, n_products, n_rows) > d->n_sms);
 }

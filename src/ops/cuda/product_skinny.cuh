@@ -37,7 +37,7 @@ struct Position {
 // A matrix and how its tiles are dealt.
 struct Tiles {
     WeightTiles tiles;
-    const uint8_t *packed; // MXFP4, in place of `tiles`
+    const uint8_t *packed; // in place of `tiles`
     TileSplit split;
     int tile_columns; // of the tokens, in 128 bytes
     int whole_bands;  // runs end where bands do, so that there is a single part
@@ -140,8 +140,14 @@ __device__ void stream_weights(const Tiles &w, Ring<M> ring, int first, int end,
     }
 }
 
-template <int M, class Place, class AnyRing>
-__device__ void stream_tokens(const Place &place, const Job &job, AnyRing ring, int first, int end) {
+struct OneGroup {
+    __device__ int first_column(int) const { return 0; }
+};
+
+// `groups` says where the columns of the tokens start for each band.
+template <int M, class Place, class AnyRing, class Groups = OneGroup>
+__device__ void stream_tokens(const Place &place, const Job &job, AnyRing ring, int first, int end,
+                              Groups groups = {}) {
     constexpr int BOXES = AnyRing::X_BOXES;
     const uint64_t shared = policy_evict_normal();
     Position at = job.w.position(first);
@@ -155,7 +161,8 @@ __device__ void stream_tokens(const Place &place, const Job &job, AnyRing ring, 
             barrier_expect(ring.full(), BOXES * M * TILE_WIDTH + (job.x_scales ? M * 4 : 0));
 #pragma unroll
             for (int i = 0; i < BOXES; i++)
-                copy_tile(ring.x() + i * M * TILE_WIDTH, &job.x, (at.k * BOXES + i) * job.w.tile_columns, 0,
+                copy_tile(ring.x() + i * M * TILE_WIDTH, &job.x,
+                          groups.first_column(at.band) + (at.k * BOXES + i) * job.w.tile_columns, 0,
                           ring.full(), shared);
             if (job.x_scales)
                 copy_bytes(ring.x_scales(), job.x_scales + at.k * M, M * 4, ring.full());

@@ -9,11 +9,11 @@ static float piece_cost(int k_tiles, int n_pieces) {
     return ceil_div(k_tiles, n_pieces) + (n_pieces > 1 ? 3 + 0.5f * (n_pieces - 1) : 0);
 }
 
-Schedule waves::make_schedule(const CudaDevice *d, const CudaMatrix *w, int n_rows, int cluster) {
+Schedule waves::make_schedule(const CudaDevice *d, int n_tiles, int cols, int n_rows, int cluster) {
     constexpr int GROUP_TILES = 16;
     Schedule s = {cluster, d->n_sms / cluster};
-    s.m_tiles = ceil_div(n_rows, TOKENS * cluster), s.n_tiles = ceil_div(w->rows, 2 * BAND);
-    s.k_tiles = ceil_div(w->cols, BAND);
+    s.m_tiles = ceil_div(n_rows, TOKENS * cluster), s.n_tiles = n_tiles;
+    s.k_tiles = ceil_div(cols, BAND);
     s.group = GROUP_TILES / cluster;
     s.n_waves = s.m_tiles * s.n_tiles / s.n_clusters;
     s.n_left = s.m_tiles * s.n_tiles % s.n_clusters;

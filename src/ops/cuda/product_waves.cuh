@@ -21,8 +21,8 @@ struct Schedule {
     int *arrivals;   // [blocks][MATH_WARPS], zero between launches
 };
 
-// The blocks of a cluster have different tokens and the same weights.
-Schedule make_schedule(const CudaDevice *d, const CudaMatrix *w, int n_rows, int cluster);
+// The blocks of a cluster have different tokens and the same weights, of which there are `n_tiles` down.
+Schedule make_schedule(const CudaDevice *d, int n_tiles, int cols, int n_rows, int cluster);
 
 struct Work {
     int first_token, bands[2], k_begin, k_end;
@@ -52,8 +52,8 @@ __device__ inline bool find_work(Work &work, const Schedule &s, int wave, bool s
 // Each piece of a split tile finishes some warps' sums and hands on the others. Returns whether this warp
 // finishes. All blocks are resident at once, one to an SM, so the wait ends. A piece is a block's last work,
 // so the others' sums can all be on their way at once, into the memory of its stages.
-__device__ inline bool gather_pieces(float (&sums)[SUMS], const Schedule &s, const Work &work, int warp,
-                                     void *stages) {
+template <int N>
+__device__ bool gather_pieces(float (&sums)[N], const Schedule &s, const Work &work, int warp, void *stages) {
     const int lane = threadIdx.x % 32, owner = warp % work.n_pieces;
     sync_named(1, MATH_WARPS * 32);
     auto index = [&](int piece) {
@@ -65,7 +65,7 @@ __device__ inline bool gather_pieces(float (&sums)[SUMS], const Schedule &s, con
     int *arrivals = s.arrivals + index(owner);
     if (work.piece != owner) {
 #pragma unroll
-        for (int i = 0; i < SUMS; i += 4)
+        for (int i = 0; i < N; i += 4)
             __stcg(partial(work.piece) + i * 8, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
         __syncwarp();
         if (lane == 0)
@@ -81,12 +81,12 @@ __device__ inline bool gather_pieces(float (&sums)[SUMS], const Schedule &s, con
         static_cast<float4 *>(stages) + warp / work.n_pieces * n_others * WARP_PARTIAL_FLOATS / 4 + lane;
     for (int other = 0; other < n_others; other++)
 #pragma unroll
-        for (int i = 0; i < SUMS; i += 4)
+        for (int i = 0; i < N; i += 4)
             start_copy(gathered + (other * SUMS + i) * 8, partial(other + (other >= owner)) + i * 8);
     finish_copies();
     for (int other = 0; other < n_others; other++)
 #pragma unroll
-        for (int i = 0; i < SUMS; i += 4) {
+        for (int i = 0; i < N; i += 4) {
             const float4 v = gathered[(other * SUMS + i) * 8];
             sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
         }

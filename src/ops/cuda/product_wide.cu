@@ -305,7 +305,7 @@ void wide_product(CudaDevice *d, const Product &product, const CudaRows *in, int
                      floats || ragged ? CUtensorMap{}
                                       : tile_map(d, swiglu ? (void *)out->fp8 : out->plain, out_bytes, n_rows,
                                                  out->width, (int64_t)out->width * out_bytes, WARP_TOKENS),
-                     make_schedule(d, w, n_rows, cluster),
+                     make_schedule(d, ceil_div(n_bands, 2), w->cols, n_rows, cluster),
                      x.scales,
                      w->scales,
                      out->scales,

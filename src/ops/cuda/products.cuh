@@ -21,8 +21,20 @@ inline FedRows fed_rows(const CudaRows *in, feed form) {
                                     : FedRows{in->plain, nullptr};
 }
 
-// For up to SKINNY_MAX_ROWS rows. Up to two products of one input share the launch, if both or neither are
-// MXFP4.
+// Whether products widen it in registers, as packed_squares.cuh says.
+inline bool is_packed(const CudaMatrix *w) {
+    return w->format == SCALED_MXFP4 || w->format == SCALED_FP8_SMALL_BLOCKS;
+}
+
+// More than one only in linear_groups.
+inline int count_groups(const CudaMatrix *w, const CudaRows *in) {
+    return in->width / w->cols;
+}
+
+void cuda_linear_groups(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
+
+// For up to SKINNY_MAX_ROWS rows. Up to two products of one input share the launch, if neither is packed or
+// both have one format. Only a packed matrix may have groups, of whole bands.
 bool skinny_prepare(const CudaMatrix *w, kaon_error *err);
 void skinny_products(CudaDevice *d, const Product *products, int n_products, const CudaRows *in, int n_rows);
 
@@ -33,10 +45,11 @@ void narrow_product(CudaDevice *d, const Product &product, const CudaRows *in, i
 // For FP8 matrices and more rows. With `swiglu`, product.out gets silu(gate) * up, as FP8 alone.
 bool wide_prepare(CudaDevice *d, kaon_error *err);
 void wide_product(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows, bool swiglu);
-// The same for MXFP4.
-void wide_packed_product(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows);
+// For any rows and groups, and up to two packed matrices of one format.
+void wide_packed_products(CudaDevice *d, const Product *products, int n_products, const CudaRows *in,
+                          int n_rows);
 
-// For BF16 matrices and more rows: cuBLASLt, which is loaded when the first matrix is.
+// For BF16 matrices and more rows, or groups: cuBLASLt, which is loaded when the first matrix is.
 Blas *blas_open(CudaDevice *d, kaon_error *err);
 void blas_close(Blas *blas);
 void blas_product(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows);

@@ -11,7 +11,7 @@
 enum { ODD_START = 1, STOCK_VALUES = 65521 };
 
 bool device_takes(const device *d, const matrix_shape *shape) {
-    return d->kind == DEVICE_CPU || (shape->cols % 8 == 0 && !shape->has_small_blocks);
+    return d->kind == DEVICE_CPU || shape->cols % 8 == 0;
 }
 
 /* Repeats a stock of a prime number of values, which is quick and makes no two rows alike. */
@@ -203,6 +203,12 @@ void stored_matrix_free(stored_matrix *m) {
         free(m->storage[i]);
         free(m->scales[i]);
     }
+}
+
+/* FP32 sums of thousands of terms drift by a few 2^-24 each way, tensor cores truncate as they add, and those
+ * for FP8 keep some 14 bits. */
+double sum_limit(const device *d, const matrix *w) {
+    return d->kind == DEVICE_CPU ? 4e-6 : w->input & (FEED_FP8 | FEED_FP8_ROW) ? 4e-3 : 2e-4;
 }
 
 /* Half a unit in the last place: BF16 has 8 bits and FP8 has 4, with steps of 2^-9 where 448 is the largest.

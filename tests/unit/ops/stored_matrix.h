@@ -15,6 +15,7 @@ typedef struct {
     bool reads_plain;
     bool uneven; /* sizes span many powers of two, and whole rows are 0 */
     bool has_small_blocks;
+    bool as_trained; /* for a device that rounds so */
 } matrix_shape;
 
 typedef struct {
@@ -38,6 +39,8 @@ void stored_matrix_free(stored_matrix *m);
 /* Quantises in place with the CPU's functions. Each weight is then its value times its entry in `scales`. */
 void round_part(float *values, float *scales, scaled_format format, int32_t rows, int64_t cols);
 
+/* How far a product's sum may be off, for each unit of the root of its terms' squares. */
+double sum_limit(const device *d, const matrix *w);
 /* The most that rounding to the given form may move a value, when the largest in its block has that size. */
 double rounding_limit(const device *d, feed form, double value, double block_largest);
 /* Fails unless each value is within rounding_limit plus `slack` times the row's root mean square. */

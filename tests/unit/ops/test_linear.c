@@ -63,6 +63,26 @@ static const linear_case cases[] = {
     {SCORES, {.cols = 128, .parts = {{DT_MXFP4, 8705}}}},
     {PRODUCT, {.cols = 1184, .parts = {{DT_FP8, 70}, {DT_MXFP4, 3}, {DT_FP8, 33}}, .has_small_blocks = true}},
     {SWIGLU, {.cols = 77, .parts = {{DT_FP8, 40}, {DT_FP8, 40}}, .has_small_blocks = true}},
+    {PRODUCT, {.cols = 328, .parts = {{DT_FP8, 96}, {DT_FP8, 77}}, .has_small_blocks = true, .uneven = true}},
+    {PRODUCT, {.cols = 416, .parts = {{DT_FP8, 264}}, .has_small_blocks = true, .as_trained = true}},
+    {LOGITS, {.cols = 160, .parts = {{DT_FP8, 130}}, .has_small_blocks = true, .as_trained = true}},
+    {SCORES,
+     {.cols = 96, .parts = {{DT_FP8, 70}, {DT_FP8, 9}}, .has_small_blocks = true, .as_trained = true}},
+    {PRODUCT, {.cols = 160, .parts = {{DT_MXFP4, 136}}, .as_trained = true}},
+};
+
+static const linear_case of_deepseek[] = {
+    {PRODUCT, {.cols = 1280, .parts = {{DT_FP8, 32768}}, .has_small_blocks = true, .as_trained = true}},
+    {PRODUCT, {.cols = 8192, .parts = {{DT_FP8, 5120}}, .has_small_blocks = true, .as_trained = true}},
+    {PRODUCT,
+     {.cols = 5120, .parts = {{DT_FP8, 2304}, {DT_FP8, 2304}}, .has_small_blocks = true, .as_trained = true}},
+    {SCORES, {.cols = 5120, .parts = {{DT_BF16, 384}}, .as_trained = true}},
+    {PRODUCT, {.cols = 5120, .parts = {{DT_BF16, 32}}, .as_trained = true}},
+    {PRODUCT, {.cols = 5120, .parts = {{DT_BF16, 512}}, .as_trained = true}},
+    {SCORES, {.cols = 5120, .parts = {{DT_BF16, 512}, {DT_BF16, 512}}, .as_trained = true}},
+    {PRODUCT, {.cols = 512, .parts = {{DT_BF16, 128}}, .as_trained = true}},
+    {SCORES, {.cols = 5376, .parts = {{DT_BF16, 1}}, .as_trained = true}},
+    {SCORES, {.cols = 256, .parts = {{DT_BF16, 129280}}, .as_trained = true}},
 };
 
 static int32_t out_width(linear_op op, const matrix *w) {
@@ -75,12 +95,6 @@ static float *random_input(int32_t cols) {
     for (int64_t i = 0; i < (int64_t)MAX_ROWS * cols; i++)
         values[i] *= 0.5f + unit_float(mix64((uint64_t)(i / cols * 1000 + i % cols / FP8_BLOCK)));
     return values;
-}
-
-/* How far a sum may be off, for each unit of the root of its terms' squares. FP32 sums of thousands of terms
- * drift by a few 2^-24 each way, tensor cores truncate as they add, and those for FP8 keep some 14 bits. */
-static double sum_limit(const device *d, const matrix *w) {
-    return d->kind == DEVICE_CPU ? 4e-6 : w->input != FEED_PLAIN ? 4e-3 : 2e-4;
 }
 
 typedef struct {
@@ -139,7 +153,9 @@ static void check_result(device *d, linear_op op, const stored_matrix *m, activa
                 want =
                     exact_swiglu(d, want, exact_dot(x + row * cols, weights + cols, cols, sum_limit(d, w)));
             const float *result = got + row * width;
-            if (op != LOGITS && op != SCORES)
+            if (op == PRODUCT && d->options.rounds_as_trained)
+                want.limit += (fabs(want.value) + want.limit) * 0x1p-8; /* to BF16, on any back end */
+            else if (op != LOGITS && op != SCORES)
                 want.limit += rounding_limit(d, form, fabs(want.value) + want.limit,
                                              block_largest(result, width, column));
             if (fabs(result[column] - want.value) > want.limit)
@@ -200,14 +216,22 @@ static void run_in_every_form(const fixture *f, int32_t n_rows) {
     }
 }
 
+static device *open_for(const linear_case *c) {
+    return harness_open_with((device_options){.max_rows = MAX_ROWS,
+                                              .max_seqs = 1,
+                                              .quantises_inputs = c->shape.online != UNSCALED,
+                                              .rounds_as_trained = c->shape.as_trained});
+}
+
 static void matches_fp64(void **state) {
     const linear_case *c = *state;
-    device *d = harness_open_with((device_options){
-        .max_rows = MAX_ROWS, .max_seqs = 1, .quantises_inputs = c->shape.online != UNSCALED});
+    device *d = open_for(c);
     /* A GPU's gated unit takes four columns at a time. */
     bool has_unit = c->op != SWIGLU || d->kind == DEVICE_CPU || c->shape.parts[0].rows % 4 == 0;
     if (device_takes(d, &c->shape) && has_unit) {
         fixture f = fixture_on(d, c);
+        assert_int_equal(f.m.loaded->input == FEED_FP8_GROUP,
+                         c->shape.as_trained && c->shape.parts[0].type != DT_BF16);
         /* The large shapes are there for a GPU's many tiles. */
         int64_t max_work = d->kind == DEVICE_CPU ? (int64_t)1 << 29 : INT64_MAX;
         for (int i = 0; i < COUNT_OF(row_counts); i++)
@@ -218,11 +242,11 @@ static void matches_fp64(void **state) {
     d->ops->close(d);
 }
 
-static void check_pair(const linear_case *wide, const int32_t *counts, int n_counts) {
-    const linear_case narrow = {PRODUCT, {.cols = wide->shape.cols, .parts = {{DT_BF16, 48}, {DT_BF16, 48}}}};
-    device *d = harness_open(MAX_ROWS, 1);
+static void check_pair(const linear_case *wide, const linear_case *narrow, const int32_t *counts,
+                       int n_counts) {
+    device *d = open_for(wide);
     assert_non_null(d->ops->linear_pair);
-    fixture first = fixture_on(d, wide), second = fixture_on(d, &narrow);
+    fixture first = fixture_on(d, wide), second = fixture_on(d, narrow);
     for (int i = 0; i < n_counts; i++) {
         int32_t n_rows = counts[i];
         d->ops->write_rows(d, first.in, first.input, n_rows);
@@ -243,8 +267,10 @@ static void cuda_deep_products_match_fp64(void **state) {
     enum { COLS = 9216 };
     device *d =
         harness_open_with((device_options){.max_rows = MAX_ROWS, .max_seqs = 1, .quantises_inputs = true});
-    for (scaled_format online = UNSCALED; online < N_ONLINE_FORMATS; online++) {
-        fixture f = fixture_on(d, &(linear_case){PRODUCT, {COLS, {{DT_BF16, 264}}, .online = online}});
+    for (scaled_format format = UNSCALED; format <= SCALED_FP8_SMALL_BLOCKS; format++) {
+        const matrix_shape online = {COLS, {{DT_BF16, 264}}, .online = format},
+                           stored = {COLS, {{DT_FP8, 264}}, .has_small_blocks = true};
+        fixture f = fixture_on(d, &(linear_case){PRODUCT, format < N_ONLINE_FORMATS ? online : stored});
         run_in_every_form(&f, 3);
         run_in_every_form(&f, 33);
         fixture_free(&f);
@@ -254,10 +280,22 @@ static void cuda_deep_products_match_fp64(void **state) {
 
 static void cuda_pair_matches_fp64(void **state) {
     (void)state;
-    check_pair(&(linear_case){PRODUCT, {.cols = 1024, .parts = {{DT_FP8, 1280}, {DT_FP8, 768}}}}, row_counts,
-               COUNT_OF(row_counts));
+    static const linear_case pairs[][2] = {
+        {{PRODUCT, {.cols = 1024, .parts = {{DT_FP8, 1280}, {DT_FP8, 768}}}},
+         {PRODUCT, {.cols = 1024, .parts = {{DT_BF16, 48}, {DT_BF16, 48}}}}},
+        {{PRODUCT, {.cols = 5120, .parts = {{DT_FP8, 1280}}, .has_small_blocks = true, .as_trained = true}},
+         {PRODUCT, {.cols = 5120, .parts = {{DT_FP8, 512}}, .has_small_blocks = true, .uneven = true}}},
+        {{PRODUCT, {.cols = 416, .parts = {{DT_MXFP4, 300}}}},
+         {PRODUCT, {.cols = 416, .parts = {{DT_MXFP4, 40}}}}},
+        {{PRODUCT, {.cols = 416, .parts = {{DT_FP8, 300}}, .has_small_blocks = true, .as_trained = true}},
+         {PRODUCT, {.cols = 416, .parts = {{DT_MXFP4, 40}}}}},
+    };
+    for (int i = 0; i < COUNT_OF(pairs); i++)
+        check_pair(&pairs[i][0], &pairs[i][1], row_counts, COUNT_OF(row_counts));
     /* Two blocks share an SM for this one. */
-    check_pair(&(linear_case){PRODUCT, {.cols = 2048, .parts = {{DT_FP8, 12288}}}}, (int32_t[]){1}, 1);
+    static const linear_case doubled[] = {{PRODUCT, {.cols = 2048, .parts = {{DT_FP8, 12288}}}},
+                                          {PRODUCT, {.cols = 2048, .parts = {{DT_BF16, 48}, {DT_BF16, 48}}}}};
+    check_pair(doubled, doubled + 1, (int32_t[]){1}, 1);
 }
 
 static void dummy_weights_keep_the_variance(void **state) {
@@ -270,8 +308,6 @@ static void dummy_weights_keep_the_variance(void **state) {
                                           {.type = DT_BF16},  {.type = DT_FP8},
                                           {.type = DT_MXFP4}, {.type = DT_FP8, .has_small_blocks = true}};
     for (const matrix_part *format = formats; format < formats + COUNT_OF(formats); format++) {
-        if (!device_takes(d, &(matrix_shape){.cols = COLS, .has_small_blocks = format->has_small_blocks}))
-            continue;
         kaon_error err;
         matrix_part parts[] = {*format, *format};
         parts[0].rows = parts[1].rows = ROWS / 2;
@@ -346,19 +382,21 @@ static void cpu_mxfp4_scale_255_is_nan(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    enum { N_OTHERS = 5 };
-    struct CMUnitTest tests[N_OTHERS + COUNT_OF(cases)] = {
+    enum { N_OTHERS = 5, N_CASES = COUNT_OF(cases) + COUNT_OF(of_deepseek) };
+    struct CMUnitTest tests[N_OTHERS + N_CASES] = {
         cmocka_unit_test(cuda_pair_matches_fp64),
         cmocka_unit_test(cuda_deep_products_match_fp64),
         cmocka_unit_test(dummy_weights_keep_the_variance),
         cmocka_unit_test(cpu_rows_do_not_depend_on_neighbours_or_threads),
         cmocka_unit_test(cpu_mxfp4_scale_255_is_nan),
     };
-    char names[COUNT_OF(cases)][32];
-    for (int i = 0; i < COUNT_OF(cases); i++) {
-        snprintf(names[i], sizeof names[i], "matches_fp64_%02d", i);
-        tests[N_OTHERS + i] = (struct CMUnitTest){
-            .name = names[i], .test_func = matches_fp64, .initial_state = (void *)&cases[i]};
+    char names[N_CASES][32];
+    for (int i = 0; i < N_CASES; i++) {
+        bool is_common = i < COUNT_OF(cases);
+        snprintf(names[i], sizeof names[i], "%smatches_fp64_%02d", is_common ? "" : "cuda_", i);
+        const linear_case *c = is_common ? &cases[i] : &of_deepseek[i - COUNT_OF(cases)];
+        tests[N_OTHERS + i] =
+            (struct CMUnitTest){.name = names[i], .test_func = matches_fp64, .initial_state = (void *)c};
     }
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

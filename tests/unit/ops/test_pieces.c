@@ -1,11 +1,16 @@
 /* A rank's piece of a stored matrix gives the bits of a matrix that was stored at that size. */
-#include "harness.h"
+#include "ops/cuda/read_expert.h"
+#include "ops/gpu_weights.h"
+#include "stored_matrix.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+/* A build without CUDA lacks it, and runs no case that calls it. */
+#pragma weak cuda_read_expert
 
 enum { STORED_ROWS = 400, STORED_COLS = 1568, MAX_ROWS = 20 };
 
@@ -22,6 +27,7 @@ static const piece pieces[] = {
     {DT_FP8, false, 0, 5, 1408, 160},          {DT_FP8, true, 96, 70, 0, STORED_COLS},
     {DT_FP8, true, 352, 48, 160, 1120},        {DT_FP8, true, 32, 33, 32, 45},
     {DT_MXFP4, false, 3, 131, 0, STORED_COLS}, {DT_MXFP4, false, 201, 21, 96, 1184},
+    {DT_BF16, false, 5, 200, 24, 136},         {DT_FP8, false, 128, 200, 384, 256},
 };
 
 typedef struct {
@@ -118,51 +124,86 @@ static void compare_embeddings(device *d, const matrix *held, const matrix *dens
     float *zeros = calloc((size_t)N_TOKENS * (size_t)dense->cols, sizeof *zeros);
     activation *got = new_rows(d, ROWS_PLAIN, N_TOKENS, dense->cols, NULL);
     activation *want = new_rows(d, ROWS_PLAIN, N_TOKENS, dense->cols, zeros);
-    d->ops->embed_held(d, got, held, first, tokens, N_TOKENS);
-    d->ops->embed(d, want, dense, own, N_HELD);
+    d->ops->embed_held(d, got, held, first, to_device(d, tokens, sizeof tokens), N_TOKENS);
+    d->ops->embed(d, want, dense, to_device(d, own, sizeof own), N_HELD);
     assert_same_rows(d, got, want, N_TOKENS);
     free(zeros);
 }
 
-static void check_piece(const piece *p, scaled_format online) {
+/* Two experts, of which each is the same part. */
+static void compare_experts(device *d, const matrix_part *held, const matrix_part *dense, int32_t cols) {
+    const matrix_part parts[] = {*dense, *held};
+    kaon_error err;
+    const expert_matrices *w = d->ops->load_experts(d, parts, 2, 1, cols, &err);
+    assert_non_null(w);
+    size_t bytes = sizeof(float) * (size_t)w->rows * (size_t)cols;
+    float *want = malloc(bytes), *got = malloc(bytes);
+    cuda_read_expert(d, want, w, 0);
+    cuda_read_expert(d, got, w, 1);
+    assert_memory_equal(got, want, bytes);
+    free(want);
+    free(got);
+}
+
+static void check_piece(device *d, const piece *p, scaled_format online) {
+    if (!device_takes(d, &(matrix_shape){.cols = p->cols}))
+        return;
     stored_tensor weight, scale;
     placed_tensor weights = place_weights(&weight, p), scales = place_scales(&scale, p);
-    matrix_part part = {.type = p->type,
-                        .rows = p->rows,
-                        .weight = &weight,
-                        .scale = &scale,
-                        .has_small_blocks = p->has_small_blocks,
-                        .online = online};
-    device *d = harness_open_with((device_options){.threads = 2, .quantises_inputs = true});
-    const matrix *dense = load(d, &part, p->cols);
+    const matrix_part whole = {.type = p->type,
+                               .rows = p->rows,
+                               .weight = &weight,
+                               .scale = &scale,
+                               .has_small_blocks = p->has_small_blocks,
+                               .online = online};
+    matrix_part part = whole;
     part.weight = &weights.tensor;
     part.scale = &scales.tensor;
     part.first_stored_row = p->first_row;
     part.first_stored_col = p->first_col;
     part.stored_cols = p->cols == STORED_COLS ? 0 : STORED_COLS;
-    const matrix *held = load(d, &part, p->cols);
+    const matrix *dense = load(d, &whole, p->cols), *held = load(d, &part, p->cols);
     assert_int_equal(held->bytes, dense->bytes);
     compare_products(d, held, dense);
-    compare_embeddings(d, held, dense, p->first_row + 1);
-    d->ops->close(d);
+    /* On a GPU, the binder has tables held as BF16 if their rows would be scattered. */
+    if (d->ops->embed_held && (d->kind == DEVICE_CPU || loaded_format(&part) == UNSCALED))
+        compare_embeddings(d, held, dense, p->first_row + 1);
+    if (d->kind == DEVICE_CUDA && gpu_weights_of(&part, 1, 1, p->cols, true).format != UNSCALED)
+        compare_experts(d, &part, &whole, p->cols);
     munmap(weights.mapping, weights.mapped_bytes);
     munmap(scales.mapping, scales.mapped_bytes);
     free((void *)weight.data);
     free((void *)scale.data);
 }
 
+static device *open_device(void) {
+    return harness_open_with((device_options){.threads = 2, .quantises_inputs = true});
+}
+
 static void a_piece_is_read_in_place(void **state) {
     (void)state;
+    device *d = open_device();
     for (const piece *p = pieces; p < pieces + COUNT_OF(pieces); p++)
-        check_piece(p, UNSCALED);
+        check_piece(d, p, UNSCALED);
+    d->ops->close(d);
 }
 
 static void a_piece_is_quantised_on_its_own(void **state) {
     (void)state;
+    device *d = open_device();
     for (const piece *p = pieces; p < pieces + COUNT_OF(pieces); p++)
         for (scaled_format online = SCALED_FP8_ROWS; online < N_ONLINE_FORMATS; online++)
             if (online != SCALED_MXFP4 || p->cols % MX_GROUP == 0)
-                check_piece(p, online);
+                check_piece(d, p, online);
+    d->ops->close(d);
+}
+
+/* A GPU sends it in several chunks, whose edges lie within rows. */
+static void cuda_a_large_piece_is_read_in_place(void **state) {
+    (void)state;
+    device *d = open_device();
+    check_piece(d, &(piece){DT_F32, false, 2, STORED_ROWS - 3, 8, STORED_COLS - 16}, UNSCALED);
+    d->ops->close(d);
 }
 
 int main(int argc, char **argv) {
@@ -170,6 +211,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_piece_is_read_in_place),
         cmocka_unit_test(a_piece_is_quantised_on_its_own),
+        cmocka_unit_test(cuda_a_large_piece_is_read_in_place),
     };
-    return HARNESS_HAS(embed_held) ? cmocka_run_group_tests(tests, NULL, NULL) : 0;
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }
