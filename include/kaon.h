@@ -76,6 +76,7 @@ typedef struct {
 
     int32_t tensor_parallel_size, decode_context_parallel_size;
     bool enable_expert_parallel;
+    const char *one_launch_collectives; /* auto, on or off */
 } kaon_options;
 
 enum {

@@ -6,10 +6,15 @@ source "$(dirname "$0")/common.sh"
 source scripts/venv.sh
 
 CUDA=on
-install_missing "${BUILD_NEEDS[@]}" libcmocka-dev make=make
+install_missing "${BUILD_NEEDS[@]}" libcmocka-dev openmpi-bin make=make
 prepare_venv
 configure may-install -DKAON_TESTS=ON
 compile --target all
+
+# PyPI's torch brings an NCCL, for machines without.
+for folder in "$VENV"/lib/python*/site-packages/nvidia/nccl/lib; do
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
+done
 
 status=0
 for source in $(grep -l harness_init tests/unit/*/test_*.c) tests/unit/engine/test_{model_runner,tunings}.c; do

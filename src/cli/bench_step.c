@@ -2,6 +2,7 @@
 #include "cli/model_files.h"
 #include "engine/floor.h"
 #include "engine/step_timing.h"
+#include "ranks/world.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +13,7 @@ enum { MAX_CASES = 64 };
 typedef struct {
     text_list decodes, prefills;
     int32_t steps, prefill_repeats;
-    bool samples, no_profile;
+    bool samples, no_profile, has_no_peers;
 } step_settings;
 
 #define FIELD(name) offsetof(step_settings, name)
@@ -29,6 +30,8 @@ static const option rows[] = {
     {"--sample", NULL, OPTION_FLAG, FIELD(samples),
      .help = "Sample with top-k 20 and top-p 0.95 instead of greedily."},
     {"--no-profile", NULL, OPTION_FLAG, FIELD(no_profile), .help = "Leave out the table of kernels."},
+    {"--no-peers", NULL, OPTION_FLAG, FIELD(has_no_peers),
+     .help = "Time rank 0 of -tp without the others. Nothing is exchanged, so the times leave that out."},
 };
 
 /* Returns 0 unless a count is followed by `then`, which it steps over. */
@@ -88,15 +91,32 @@ static void print_timing(const deployment *p, const ceilings *limit, const timin
     fflush(stdout);
 }
 
+/* Where ranks share a memory bus or a card, one rank's floor would say nothing. */
+static bool find_ceilings(ceilings *c, const model_runner *r) {
+    const deployment *p = &r->deployment;
+    if (p->kind == DEVICE_CPU && p->place.n_ranks == 1) {
+        *c = cpu_ceilings(p->threads, 1);
+        return true;
+    }
+    const ceilings *card = gpu_ceilings(r->device->name);
+    if (!card || r->n_on_card > 1)
+        return false;
+    *c = *card;
+    if (world_is_played())
+        c->link = c->network = FREE_LINK;
+    return true;
+}
+
 static bool run_cases(model_runner *r, timing_case *cases, int n_cases, bool profiles, kaon_error *err) {
     const deployment *p = &r->deployment;
-    /* Ranks share their host's memory bus, so one rank's floor would say nothing. */
-    bool has_cpu_floor = p->kind == DEVICE_CPU && p->place.n_ranks == 1, prints = p->place.rank == 0;
-    ceilings cpu = has_cpu_floor ? cpu_ceilings(p->threads, p->place.n_ranks) : (ceilings){0};
-    const ceilings *limit = has_cpu_floor ? &cpu : gpu_ceilings(r->device->name);
+    bool prints = p->place.rank == 0;
+    ceilings found;
+    const ceilings *limit = find_ceilings(&found, r) ? &found : NULL;
     if (prints)
         printf("%s on %s, %s weights, %d drafts\n", p->model->family, r->device->name,
                p->checkpoint ? "stored" : "random", p->limits.n_drafts);
+    if (world_is_played())
+        printf("rank 0 of %d with no peers: times and floors leave out the collectives\n", p->place.n_ranks);
     step_timing timing = {0};
     for (int i = 0; i < n_cases; i++) {
         cases[i].n_kept = timing.n_kept;
@@ -113,6 +133,8 @@ static bool bench_step(const kaon_options *options, const void *settings, kaon_e
     timing_case cases[MAX_CASES];
     int n_cases = 0;
     char *folder = NULL;
+    if (own->has_no_peers)
+        world_play_one_of(options->tensor_parallel_size);
     json_t *config = read_cases(cases, &n_cases, own, err) ? model_files_read(options, &folder, err) : NULL;
     runner *r = config ? model_runner_open(options, folder, config, err) : NULL;
     bool ok = r && run_cases((model_runner *)r, cases, n_cases, !own->no_profile, err);
@@ -123,6 +145,10 @@ static bool bench_step(const kaon_options *options, const void *settings, kaon_e
     return ok;
 }
 
+static bool has_no_peers(const void *settings) {
+    return ((const step_settings *)settings)->has_no_peers;
+}
+
 const command bench_step_command = {
     .name = "bench step",
     .summary = "Time decode steps and prefills, kernel by kernel, beside their floor.",
@@ -131,4 +157,5 @@ const command bench_step_command = {
     .settings_size = sizeof(step_settings),
     .run = bench_step,
     .follow = bench_step, /* the steps are the same on every rank, so none needs orders */
+    .stays_alone = has_no_peers,
 };

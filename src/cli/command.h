@@ -14,6 +14,8 @@ typedef struct {
     bool (*run)(const kaon_options *engine, const void *settings, kaon_error *err);
     /* What the other ranks do while rank 0 runs. NULL if the command starts and joins no ranks. */
     bool (*follow)(const kaon_options *engine, const void *settings, kaon_error *err);
+    /* Whether the settings ask for one process, whatever -tp says. NULL if none do. */
+    bool (*stays_alone)(const void *settings);
 } command;
 
 extern const command serve_command, run_command, download_command, bench_load_command;

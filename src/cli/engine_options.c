@@ -64,9 +64,8 @@ static const option rows[] = {
      .help = "How many requests may wait before more are refused as overload. Default: 4096."},
 
     {"--tensor-parallel-size -tp", "N", OPTION_INT, FIELD(tensor_parallel_size), .min = 1, .max = MOST_RANKS,
-     .help =
-         "Split the model over N processes, or ranks, which run on the CPU and need Open MPI. Default: 1, "
-         "or as many as mpirun or srun has started."},
+     .help = "Split the model over N processes, or ranks, which need Open MPI, and on GPUs NCCL. Default: 1, "
+             "or as many as mpirun or srun has started."},
     {"--decode-context-parallel-size -dcp", "N", OPTION_INT, FIELD(decode_context_parallel_size), .min = 1,
      .max = MOST_RANKS,
      .help = "Each run of N ranks deals out the tokens of its latent caches. N divides -tp. Default: 1."},
@@ -108,7 +107,7 @@ static const option rows[] = {
      .help = "The same as a share of the drafts: the length is 1 + K x RATE."},
 
     {"--fused-norms", "auto|on|off", OPTION_CHOICE, FIELD(fused_norms),
-     .help = "Let a norm write the FP8 input of the products after it. This and the next three change only a "
+     .help = "Let a norm write the FP8 input of the products after it. This and the next four change only a "
              "GPU's speed. Default: auto, which uses each where it measured faster."},
     {"--expert-streams", "auto|on|off", OPTION_CHOICE, FIELD(expert_streams),
      .help = "Run the shared expert beside the routed ones, on a second stream. Default: auto, which runs a "
@@ -117,6 +116,10 @@ static const option rows[] = {
      .help = "Run each half of a Kimi-K3 layer as one kernel, in decodes of up to 64 rows. Default: auto."},
     {"--one-launch-indexer", "auto|on|off", OPTION_CHOICE, FIELD(one_launch_indexer),
      .help = "Score and select a decode's sparse keys in one kernel. Default: auto."},
+    {"--one-launch-collectives", "auto|on|off", OPTION_CHOICE, FIELD(one_launch_collectives),
+     .help =
+         "Let those two kernels reach the other ranks' memory themselves. It has not run on several GPUs. "
+         "Default: auto, which splits them at each collective."},
     {"--prefill-tail", "exact|short|off", OPTION_CHOICE, FIELD(prefill_tail),
      .help =
          "DeepSeek-V4.1: the rows of a prefill chunk that its upper layers run on. exact changes no result; "

@@ -35,7 +35,7 @@ static bool asks_for_help(int argc, char **argv) {
 }
 
 static bool run_and_report(const command *c, kaon_options *engine, const void *settings, kaon_error *err) {
-    if (c->follow)
+    if (c->follow && !(c->stays_alone && c->stays_alone(settings)))
         return run_on_ranks(c, engine, settings, err);
     bool ok = c->run(engine, settings, err);
     if (!ok)

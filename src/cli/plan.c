@@ -66,8 +66,6 @@ static void print_what_cuda_lacks(const deployment *p) {
     const char *lacking = deployment_cpu_only(&(kaon_options){0}, p->config);
     if (lacking)
         printf("The CUDA back end does not run %s as of now: only the CPU does.\n", lacking);
-    if (p->place.n_ranks > 1)
-        printf("The CUDA back end does not run several ranks as of now: only the CPU does.\n");
 }
 
 static void print_memory(const deployment *p) {

@@ -8,7 +8,7 @@
 
 bool plan_fit(deployment *p, const ceilings *c, kaon_error *err) {
     int64_t left = c->memory_bytes - deployment_fixed_bytes(p);
-    return deployment_fit(p, model_runner_pool_budget(p, c->memory_bytes, c->memory_bytes, left), err);
+    return deployment_fit(p, model_runner_pool_budget(p, c->memory_bytes, c->memory_bytes, left, 1), err);
 }
 
 typedef struct {

@@ -24,8 +24,7 @@ const ceilings *gpu_ceilings(const char *name) {
 }
 
 ceilings unlinked_ceilings(const char *name, double read_bytes_per_second, double flops) {
-    const rank_link free_link = {INFINITY, 0};
-    return (ceilings){name, 0, read_bytes_per_second, flops, flops, MOST_RANKS, free_link, free_link};
+    return (ceilings){name, 0, read_bytes_per_second, flops, flops, MOST_RANKS, FREE_LINK, FREE_LINK};
 }
 
 ceilings cpu_ceilings(int32_t threads, int32_t n_ranks) {

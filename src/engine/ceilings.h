@@ -1,11 +1,14 @@
 /* The most that one rank's device and its links can do. */
 #pragma once
+#include <math.h>
 #include <stdint.h>
 
 typedef struct {
     double bytes_per_second; /* of one rank, each way */
     double latency_seconds;  /* of one collective */
 } rank_link;
+
+#define FREE_LINK ((rank_link){INFINITY, 0})
 
 typedef struct {
     const char *name;

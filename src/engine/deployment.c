@@ -208,6 +208,9 @@ device_options deployment_device_options(const deployment *p) {
                             .one_launch_layers = p->tunings.one_launch_layers,
                             .one_launch_indexer = p->tunings.one_launch_indexer,
                             .rounds_as_trained = p->rounds_as_trained,
+                            .place_on_host = world_get_place().place_on_host,
+                            .has_no_peers = world_is_played(),
+                            .one_launch_collectives = p->tunings.one_launch_collectives == TUNING_ON,
                             .ranks = world_group(),
                             .context_ranks = world_subgroup(p->place.n_context_ranks)};
 }
@@ -271,7 +274,7 @@ const char *deployment_cpu_only(const kaon_options *options, const json_t *confi
     const char *lacking = quantises_twice ? "online quantisation of a model with trained roundings" : NULL;
     if (m)
         m->ops->free(m);
-    return lacking ? lacking : options->tensor_parallel_size > 1 ? "several ranks" : NULL;
+    return lacking;
 }
 
 bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, const char *folder,

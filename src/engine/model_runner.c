@@ -44,7 +44,8 @@ static bool open_host_tier(model_runner *r, kaon_error *err) {
 static bool check_weights_fit(const model_runner *r, int64_t free_bytes, kaon_error *err) {
     const deployment *p = &r->deployment;
     int64_t weights = p->weights.bytes + p->draft_weights.bytes, needed = deployment_fixed_bytes(p);
-    free_bytes = p->kind == DEVICE_CPU ? placement_memory_share(&p->place, free_bytes) : free_bytes;
+    free_bytes =
+        p->kind == DEVICE_CPU ? placement_memory_share(&p->place, free_bytes) : free_bytes / r->n_on_card;
     return needed <= free_bytes ||
            refuse_as(err, KAON_FAILED, "",
                      "too little memory: the weights take %.2f GiB and activations %.2f GiB, but %s has %.2f "
@@ -97,6 +98,25 @@ static void log_ready(const model_runner *r, double load_seconds, double prepare
     speculation_log(&p->speculation);
 }
 
+/* The others may be waiting inside the call for a rank that fails in it, so that counts as a loss. */
+static bool connect_ranks(device *d, kaon_error *err) {
+    if (!d->ops->connect_ranks || d->ops->connect_ranks(d, err))
+        return true;
+    world_fail(err);
+    return false;
+}
+
+/* The ranks connect before the load, which is long, and again for what its layers have reserved. */
+static bool load(model_runner *r, int64_t *free_at_start, kaon_error *err) {
+    device *d = r->device;
+    if (!world_count_same(d->card, &r->n_on_card, err))
+        return false;
+    *free_at_start = d->ops->free_bytes(d);
+    /* No rank loads before its neighbours have seen how much is free. */
+    return world_agree(check_weights_fit(r, *free_at_start, err), err) && connect_ranks(d, err) &&
+           world_agree(deployment_load(&r->deployment, d, err), err) && connect_ranks(d, err);
+}
+
 static bool start(model_runner *r, const kaon_options *options, const char *folder, const json_t *config,
                   kaon_error *err) {
     double started = clock_seconds();
@@ -112,9 +132,8 @@ static bool start(model_runner *r, const kaon_options *options, const char *fold
         return false;
     r->base.runs_ahead = kind != DEVICE_CPU;
     r->base.device_name = r->device->name;
-    int64_t free_at_start = r->device->ops->free_bytes(r->device);
-    /* No rank loads before its neighbours have seen how much is free. */
-    if (!world_agree(check_weights_fit(r, free_at_start, err), err) || !deployment_load(p, r->device, err))
+    int64_t free_at_start;
+    if (!load(r, &free_at_start, err))
         return false;
     double loaded = clock_seconds();
     if (!world_agree(model_runner_allocate(r, free_at_start, err), err) || !model_runner_prepare(r, err))

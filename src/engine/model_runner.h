@@ -15,6 +15,7 @@ typedef struct {
     runner base;
     deployment deployment;
     device *device;
+    int32_t n_on_card; /* the ranks that share a GPU's memory, with this one */
     step_tables tables;
     host_tier *host_tier; /* or NULL */
     /* A plan travels as [max_seqs] step_seq and then its words; a result as [max_seqs] n_kept, as many
@@ -31,9 +32,9 @@ extern const step_sampling greedy_sampling;
 
 /* Allocates the tables and the pool, and sets the runner's limits. */
 bool model_runner_allocate(model_runner *r, int64_t free_at_start, kaon_error *err);
-/* What the pool may take of a device that had `free_at_start` bytes free and has `free_now`. */
+/* What one rank's pool may take of a device that had `free_at_start` bytes free and has `free_now`. */
 int64_t model_runner_pool_budget(const deployment *p, int64_t total_bytes, int64_t free_at_start,
-                                 int64_t free_now);
+                                 int64_t free_now, int32_t n_on_card);
 /* Captures the decode graphs and runs each kind of step once, so that no request pays for a first time. */
 bool model_runner_prepare(model_runner *r, kaon_error *err);
 

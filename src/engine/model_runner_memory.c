@@ -9,7 +9,7 @@
 static const int64_t GPU_CONTEXT_BYTES = 600 << 20, GPU_SPARE_BYTES = 768 << 20;
 
 int64_t model_runner_pool_budget(const deployment *p, int64_t total_bytes, int64_t free_at_start,
-                                 int64_t free_now) {
+                                 int64_t free_now, int32_t n_on_card) {
     /* The CPU's pool is committed only as it is used, and shares the machine with mapped weights and the
      * user. */
     if (p->kind == DEVICE_CPU) {
@@ -17,8 +17,9 @@ int64_t model_runner_pool_budget(const deployment *p, int64_t total_bytes, int64
                        p->cache.host_bytes;
         return p->kv_cache_tokens ? left : left / 2;
     }
-    int64_t used = free_at_start - free_now + GPU_CONTEXT_BYTES;
-    return min_i64((int64_t)(p->memory_share * (double)total_bytes) - used, free_now - GPU_SPARE_BYTES);
+    int64_t used = free_at_start - free_now + n_on_card * GPU_CONTEXT_BYTES;
+    int64_t allowed = (int64_t)(p->memory_share * (double)total_bytes);
+    return min_i64(allowed - used, free_now - n_on_card * GPU_SPARE_BYTES) / n_on_card;
 }
 
 typedef struct {
@@ -82,7 +83,8 @@ bool model_runner_allocate(model_runner *r, int64_t free_at_start, kaon_error *e
     allocator a = {d, 0};
     allocate_tables(&a, r);
     /* Rank 0's plans name the pages of all ranks, so each takes what the poorest can. */
-    int64_t budget = model_runner_pool_budget(p, d->total_bytes, free_at_start, d->ops->free_bytes(d));
+    int64_t budget =
+        model_runner_pool_budget(p, d->total_bytes, free_at_start, d->ops->free_bytes(d), r->n_on_card);
     if (!world_take_least(&budget, err) || !deployment_fit(p, budget, err))
         return false;
     p->limits.checks_prefills = d->ops->find_tainted != NULL;

@@ -1,6 +1,7 @@
 /* A step: upload the plan, run the model, sample, accept, draft, download the tokens. */
 #include "base/memory.h"
 #include "engine/model_runner.h"
+#include "ranks/world.h"
 
 #include <assert.h>
 #include <string.h>
@@ -125,7 +126,11 @@ bool model_runner_collect(runner *base, step_result *result, kaon_error *err) {
         .is_tainted = r->is_tainted[turn],
     };
     rank_group *ranks = r->device->options.ranks;
-    return r->device->ops->wait_fence(r->device, turn, err) && (!ranks || ranks->is_whole(ranks, err));
+    if (r->device->ops->wait_fence(r->device, turn, err))
+        return !ranks || ranks->is_whole(ranks, err);
+    /* The other GPUs may be waiting for this one, and their ranks would never come to ask why. */
+    world_fail(err);
+    return false;
 }
 
 static bool run_and_wait(model_runner *r, const step_plan *plan, kaon_error *err) {

@@ -55,14 +55,19 @@ static step_seq *add_seq(bench *b, int32_t index, int32_t n_rows, int32_t n_outp
     return seq;
 }
 
+/* No peer would embed a token outside this rank's band. */
+static uint64_t n_embedded_tokens(const model_runner *r) {
+    const device_options *o = &r->device->options;
+    return (uint64_t)max_int(r->base.limits.vocab_size / (o->has_no_peers ? o->ranks->n_ranks : 1), 1);
+}
+
 static void add_chunk(bench *b, int32_t index, int32_t from, int32_t to) {
     bool last = to == b->timed->context;
     step_seq *seq = add_seq(b, index, to - from, last);
     seq->position = from;
     seq->tokens_at = b->plan.n_words;
     for (int32_t position = from; position <= to; position++) {
-        uint64_t draw =
-            mix64((uint64_t)position << 16 | (uint64_t)index) % (uint64_t)b->runner->base.limits.vocab_size;
+        uint64_t draw = mix64((uint64_t)position << 16 | (uint64_t)index) % n_embedded_tokens(b->runner);
         b->plan.words[b->plan.n_words++] = last && position == to ? NO_TOKEN : (int32_t)draw;
     }
 }

@@ -21,7 +21,9 @@ bool tunings_read(tunings *t, const kaon_options *o, kaon_error *err) {
            read_one(&t->one_launch_layers, o->one_launch_layers, "one_launch_layers", "--one-launch-layers",
                     err) &&
            read_one(&t->one_launch_indexer, o->one_launch_indexer, "one_launch_indexer",
-                    "--one-launch-indexer", err);
+                    "--one-launch-indexer", err) &&
+           read_one(&t->one_launch_collectives, o->one_launch_collectives, "one_launch_collectives",
+                    "--one-launch-collectives", err);
 }
 
 void tunings_log_idle(const tunings *t, const model *m, const cache_layout *layout,
@@ -36,6 +38,9 @@ void tunings_log_idle(const tunings *t, const model *m, const cache_layout *layo
         {"--expert-streams", "shared experts", t->expert_streams, m->has_shared_experts},
         {"--one-launch-layers", "attention residuals", t->one_launch_layers, m->has_one_launch_layers},
         {"--one-launch-indexer", "sparse indexer", t->one_launch_indexer, layout->costs.top_k > 0},
+        {"--one-launch-collectives", "one-launch kernel that spans ranks", t->one_launch_collectives,
+         weights->collectives[SUM_OF_ROWS].count > 0 &&
+             (layout->costs.top_k > 0 || (m->has_one_launch_layers && t->one_launch_layers == TUNING_ON))},
     };
     for (int i = 0; i < COUNT_OF(all); i++) {
         if (all[i].chosen == TUNING_ON && !all[i].fits)

@@ -3,7 +3,7 @@
 #include "models/model.h"
 
 typedef struct {
-    tuning fused_norms, expert_streams, one_launch_layers, one_launch_indexer;
+    tuning fused_norms, expert_streams, one_launch_layers, one_launch_indexer, one_launch_collectives;
 } tunings;
 
 bool tunings_read(tunings *t, const kaon_options *options, kaon_error *err);

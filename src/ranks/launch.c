@@ -38,12 +38,13 @@ typedef struct {
 } start_files;
 
 /* One host needs no remote shell, and only shared memory. The user's own values stay. */
-static const char *const mpi_settings[][2] = {
+static const char *const one_host_settings[][2] = {
     {"OMPI_MCA_plm", "^rsh,ssh,slurm"},
     {"OMPI_MCA_pml", "ob1"},
     {"OMPI_MCA_btl", "self,vader"},
     {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"}, /* containers forbid it */
     {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    {"NCCL_SOCKET_IFNAME", "lo"},
 };
 
 /* These would change what the stand-ins print, and the ranks' own output does not pass through mpirun. */
@@ -71,8 +72,8 @@ static void set_environment(void) {
         entry = is_slurms && unsetenv(name) == 0 ? environ : entry + 1;
         free(name);
     }
-    for (int i = 0; i < COUNT_OF(mpi_settings); i++)
-        setenv(mpi_settings[i][0], mpi_settings[i][1], false);
+    for (int i = 0; i < COUNT_OF(one_host_settings); i++)
+        setenv(one_host_settings[i][0], one_host_settings[i][1], false);
     for (int i = 0; i < COUNT_OF(output_settings); i++)
         setenv(output_settings[i], "0", true);
 }

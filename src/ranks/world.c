@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "ranks/echo.h"
 #include "ranks/group.h"
 #include "ranks/watch.h"
 
@@ -31,6 +32,7 @@ static struct {
     own_ranks own;
     watch watch;
     wired_group all, run, voters;
+    rank_group played_all, played_run;
     rank_host hosts[MOST_RANKS];
     vote votes[MOST_RANKS], verdict;
 } world;
@@ -69,7 +71,7 @@ static void find_neighbours(void) {
         memset(&own.cores, 0xff, sizeof own.cores);
     world.voters.base.gather(&world.voters.base, world.hosts, &own, sizeof own);
     world_place *place = &world.place;
-    *place = (world_place){world.wire.rank, world.wire.n_ranks, 1, 1, true};
+    *place = (world_place){world.wire.rank, world.wire.n_ranks, 1, 1, 0};
     for (int32_t rank = 0; rank < place->n_ranks; rank++) {
         if (rank == place->rank || strcmp(world.hosts[rank].name, own.name) != 0)
             continue;
@@ -77,7 +79,7 @@ static void find_neighbours(void) {
         CPU_AND(&shared, &own.cores, &world.hosts[rank].cores);
         place->n_on_host++;
         place->n_on_same_cores += CPU_COUNT(&shared) > 0;
-        place->is_first_on_host &= rank > place->rank;
+        place->place_on_host += rank < place->rank;
     }
 }
 
@@ -105,22 +107,34 @@ bool world_join(int32_t n_wanted, kaon_error *err) {
     return true;
 }
 
+void world_play_one_of(int32_t n_ranks) {
+    world.played_all = echo_group(n_ranks);
+}
+
+bool world_is_played(void) {
+    return world.played_all.n_ranks > 1;
+}
+
 void world_leave(void) {
     if (!is_alone())
         watch_stop(&world.watch);
 }
 
 world_place world_get_place(void) {
-    return is_alone() ? (world_place){0, 1, 1, 1, true} : world.place;
+    return is_alone() ? (world_place){0, 1, 1, 1, 0} : world.place;
 }
 
 rank_group *world_group(void) {
-    return is_alone() ? NULL : &world.all.base;
+    return world_is_played() ? &world.played_all : is_alone() ? NULL : &world.all.base;
 }
 
 rank_group *world_subgroup(int32_t n_ranks) {
-    if (is_alone() || n_ranks == 1)
+    if (!world_group() || n_ranks == 1)
         return NULL;
+    if (world_is_played()) {
+        world.played_run = echo_group(n_ranks);
+        return &world.played_run;
+    }
     if (!world.run.wire)
         group_init(&world.run, &world.wire, CHANNEL_STEPS, n_ranks);
     assert(world.run.base.n_ranks == n_ranks && world.place.n_ranks % n_ranks == 0);
@@ -178,6 +192,15 @@ bool world_take_least(int64_t *value, kaon_error *err) {
     return true;
 }
 
+bool world_count_same(uint64_t value, int32_t *count, kaon_error *err) {
+    if (!is_alone() && !cast(&(vote){.value = (int64_t)value}, err))
+        return false;
+    *count = 1;
+    for (int32_t rank = 0; rank < world.place.n_ranks; rank++)
+        *count += rank != world.place.rank && world.votes[rank].value == (int64_t)value;
+    return true;
+}
+
 bool world_check_same(const char *text, const char *what, kaon_error *err) {
     if (is_alone())
         return true;
@@ -194,9 +217,9 @@ bool world_check_same(const char *text, const char *what, kaon_error *err) {
 }
 
 bool world_begin_downloads(kaon_error *err) {
-    return world_get_place().is_first_on_host || world_agree(true, err);
+    return world_get_place().place_on_host == 0 || world_agree(true, err);
 }
 
 bool world_end_downloads(kaon_error *err) {
-    return !world_get_place().is_first_on_host || world_agree(true, err);
+    return world_get_place().place_on_host > 0 || world_agree(true, err);
 }

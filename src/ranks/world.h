@@ -7,7 +7,7 @@
 typedef struct {
     int32_t rank, n_ranks;
     int32_t n_on_host, n_on_same_cores; /* each counts this rank */
-    bool is_first_on_host;
+    int32_t place_on_host;              /* how many of them are lower */
 } world_place;
 
 /* Joins the ranks of mpirun or srun, however many those are. Without a launcher it starts `n_wanted` ranks,
@@ -16,6 +16,10 @@ typedef struct {
  * From then on a dead or stalled rank ends every process, with a message and a status of 1. Only rank 0 heeds
  * SIGINT and SIGTERM. */
 bool world_join(int32_t n_wanted, kaon_error *err);
+/* In place of world_join, for timing one rank's work: this process stays alone, and its groups are of
+ * `n_ranks` whose others all say what it says. */
+void world_play_one_of(int32_t n_ranks);
+bool world_is_played(void);
 /* Waits for all ranks. */
 void world_leave(void);
 /* Under a launcher, a follower's log has only warnings and errors from here on. world_join does this too. */
@@ -41,6 +45,8 @@ void world_on_loss(void (*listener)(void *user, const kaon_error *cause), void *
  */
 bool world_agree(bool ok, kaon_error *err);
 bool world_take_least(int64_t *value, kaon_error *err);
+/* How many ranks have this value, with this one. */
+bool world_count_same(uint64_t value, int32_t *count, kaon_error *err);
 /* `what` completes "ranks 0 and 1 differ in". */
 bool world_check_same(const char *text, const char *what, kaon_error *err);
 /* A host's first rank does what lies between these two before its others do, so that it alone downloads. */

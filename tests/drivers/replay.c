@@ -2,12 +2,14 @@
  * Takes a model through given texts, and writes down its logits and its choices of experts and keys.
  *
  * {"device": .., "dtype": .., "kv_cache_dtype": .., "index_cache_dtype": .., "online_quant_config": ..,
- *  "drafts": K, "runs": [RUN, ..]}
+ *  "drafts": K, "ranks": N, "whole_experts": true, "runs": [RUN, ..]}
  * A run is {"tokens": [..], "prompt": N, "length": N, "chunk": N, "guesses": [..]}. The first `prompt` tokens
  * are prefilled in chunks, and the rest of `length` decoded as if they had been sampled. The draft for
  * position p is guesses[p].
  *
- * The file is a series of tables, each a table_header and then rows of 32-bit values. */
+ * The file is a series of tables, each a table_header and then rows of 32-bit values. Rank N
+ * writes its own to OUTPUT_FILE.N. */
+#include "ranks/world.h"
 #include "stepping.h"
 
 #include <stdio.h>
@@ -218,6 +220,8 @@ static model_runner *open_job(const char *folder, const json_t *job, kaon_error 
     options.online_quant_config = json_string_value(json_object_get(job, "online_quant_config"));
     options.num_speculative_tokens = (int32_t)json_integer_value(json_object_get(job, "drafts"));
     options.method = options.num_speculative_tokens ? "mtp" : NULL;
+    options.tensor_parallel_size = world_get_place().n_ranks;
+    options.enable_expert_parallel = json_is_true(json_object_get(job, "whole_experts"));
     /* As many rows of a step may get logits as there are seats. */
     options.max_num_seqs = MAX_TOKENS;
     return open_runner(&options, folder, err);
@@ -228,9 +232,14 @@ int main(int argc, char **argv) {
     if (!job)
         return EXIT_FAILURE;
     kaon_error err;
-    model_runner *r = open_job(argv[1], job, &err);
+    bool has_joined = world_join((int32_t)json_integer_value(json_object_get(job, "ranks")), &err);
+    model_runner *r = has_joined ? open_job(argv[1], job, &err) : NULL;
     bool ok = r && replay_all(r, json_object_get(job, "runs"), &err);
-    int status = finish(ok, r, &tap.out, argv[2], &err);
+    int32_t rank = world_get_place().rank;
+    char *path = rank ? xsprintf("%s.%d", argv[2], rank) : xstrdup(argv[2]);
+    int status = finish(world_agree(ok, &err), r, &tap.out, path, &err);
+    world_leave();
+    free(path);
     json_decref(job);
     return status;
 }

@@ -58,6 +58,7 @@ def replay(build_dir, folder, runs, **options):
             timeout=PATIENCE_SECONDS,
         )
         assert done.returncode == 0, done.stderr
+        assert all(own.read_bytes() == output.read_bytes() for own in Path(scratch).glob("tables.*"))
         words = torch.from_numpy(np.fromfile(output, np.int32))
     replays = [Replay() for _ in runs]
     while len(words):

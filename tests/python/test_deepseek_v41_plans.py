@@ -23,7 +23,7 @@ def test_the_sheets_smallest_sets(plan):
     assert not found.fits and found.fewest == {"H100": "-tp 8", "H200": "-tp 4"}
     for gpu, n_ranks, fits in ("h100", 8, True), ("h100", 4, False), ("h200", 4, True), ("h200", 2, False):
         rank = plan(DEEPSEEK, *DRAFT, "--gpu", gpu, "-tp", n_ranks, "--enable-expert-parallel")
-        assert rank.fits == fits and "does not run several ranks" in rank.text
+        assert rank.fits == fits
         # The sheet divides all evenly, and ranks repeat the low-rank projections and the routers.
         assert 0 < rank.bytes["weights"] - 306.6e9 / n_ranks < 1e9
         assert [rank.bytes[name] for name in ("tables on each host", "before rounding")] == [

@@ -81,7 +81,7 @@ REFUSALS = quick_and_full(
         ("plan -tp 4 -dcp 3", "3 does not divide 4"),
         ("bench acceptance -tp 2 --method mtp --prompts {prompts}", "only kaon serve, kaon run and"),
     ],
-    [("serve -tp 2 -dcp 4", "4 does not divide 2"), ("serve -tp 2 --device cuda", "several ranks")],
+    [("serve -tp 2 -dcp 4", "4 does not divide 2")],
 )
 
 

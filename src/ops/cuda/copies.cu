@@ -1,4 +1,5 @@
 // Host memory for the GPU, and copies: in order with the ops, and beside them.
+#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 extern "C" {
 #include "base/log.h"
@@ -65,6 +66,7 @@ void *cuda_alloc_host(device *d, int64_t bytes) {
 // By a kernel where one can, since the copy engines may have gigabytes of copy_beside to get through first.
 void cuda_copy(device *base, void *to, const void *from, int64_t bytes) {
     CudaDevice *d = as_cuda(base);
+    use_own_gpu(d);
     const uintptr_t low_bits = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
     uint32_t *target = seen_by_kernels(to);
     const uint32_t *source = seen_by_kernels(from);
@@ -79,6 +81,7 @@ void cuda_copy(device *base, void *to, const void *from, int64_t bytes) {
 }
 
 void *cuda_new_mark(device *d) {
+    use_own_gpu(as_cuda(d));
     cudaEvent_t mark;
     return record_new_event(&mark, as_cuda(d)->stream) ? nullptr : mark;
 }
@@ -86,6 +89,7 @@ void *cuda_new_mark(device *d) {
 bool cuda_copy_beside(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies) {
     // A call that finds the driver's queue full waits inside the driver, where it can hold up launches.
     constexpr int MAX_QUEUED = 128;
+    use_own_gpu(as_cuda(d));
     cudaError_t status =
         mark ? wait_and_destroy(static_cast<cudaEvent_t>(mark)) : cudaErrorInvalidResourceHandle;
     for (int first = 0; !status && first < n_copies; first += MAX_QUEUED)

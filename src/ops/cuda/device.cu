@@ -1,4 +1,5 @@
 // The CUDA device: memory, launches, fences and graphs.
+#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/one_launch.cuh"
 #include "ops/cuda/pooled_ops.cuh"
@@ -94,6 +95,7 @@ CUtensorMap tile_map(CudaDevice *d, const void *base, int value_bytes, int64_t r
     // Looked up through the runtime, so that the binary does not link the driver.
     static decltype(&cuTensorMapEncodeTiled) encode;
     CUtensorMap map = {};
+    use_own_gpu(d);
     if (!encode && !CUDA_CHECK(d, cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode,
                                                                    12000, cudaEnableDefault)))
         return map;
@@ -107,6 +109,13 @@ CUtensorMap tile_map(CudaDevice *d, const void *base, int value_bytes, int64_t r
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
         cuda_check(d, cudaErrorInvalidValue, "cuTensorMapEncodeTiled");
     return map;
+}
+
+// A new thread has no GPU. The runtime would give it the first, and the driver's own functions none.
+void use_own_gpu(CudaDevice *d) {
+    static thread_local int current = -1;
+    if (current != d->gpu && cudaSetDevice(d->gpu) == cudaSuccess)
+        current = d->gpu;
 }
 
 // Kernels that overlap must agree on how an SM divides its memory, so all ask for the most shared memory.
@@ -126,6 +135,7 @@ static void configure_once(CudaDevice *d, const void *kernel) {
 void launch_kernel(CudaDevice *d, const void *kernel, const Grid &grid, void **args) {
     if (d->is_recording)
         launch_recorded(d);
+    use_own_gpu(d);
     configure_once(d, kernel);
     cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), (size_t)grid.shared_bytes,
@@ -148,6 +158,10 @@ void launch_kernel(CudaDevice *d, const void *kernel, const Grid &grid, void **a
 
 static void cuda_close(device *base) {
     CudaDevice *d = as_cuda(base);
+    use_own_gpu(d);
+    // The loss of a rank ends the process, and only that ends NCCL's kernels.
+    if (may_never_drain(d))
+        return;
     cudaStreamSynchronize(d->stream);
     uploader_free(d->uploader);
     blas_close(d->blas);
@@ -191,7 +205,11 @@ static void cuda_set_fence(device *base, int fence) {
 
 static bool cuda_wait_fence(device *base, int fence, kaon_error *err) {
     CudaDevice *d = as_cuda(base);
-    CUDA_CHECK(d, cudaEventSynchronize(d->fences[fence]));
+    use_own_gpu(d);
+    if (d->collectives)
+        await_with_ranks(d, d->fences[fence]);
+    else
+        CUDA_CHECK(d, cudaEventSynchronize(d->fences[fence]));
     return still_alive(d, err);
 }
 
@@ -200,8 +218,7 @@ static void cuda_begin_capture(device *base) {
     CUDA_CHECK(d, cudaStreamBeginCapture(d->stream, cudaStreamCaptureModeRelaxed));
 }
 
-static void *cuda_end_capture(device *base) {
-    CudaDevice *d = as_cuda(base);
+cudaGraphExec_t finish_graph(CudaDevice *d) {
     cudaGraph_t graph;
     cudaGraphExec_t runnable;
     if (!CUDA_CHECK(d, cudaStreamEndCapture(d->stream, &graph)))
@@ -211,12 +228,27 @@ static void *cuda_end_capture(device *base) {
     if (!made)
         return nullptr;
     CUDA_CHECK(d, cudaGraphUpload(runnable, d->stream));
-    return keep(d, runnable, [](void *p) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(p)); });
+    keep(d, runnable, [](void *p) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(p)); });
+    return runnable;
+}
+
+struct Capture {
+    Pause *pauses;
+    cudaGraphExec_t rest;
+};
+
+static void *cuda_end_capture(device *base) {
+    CudaDevice *d = as_cuda(base);
+    auto *capture = static_cast<Capture *>(alloc_record(d, sizeof(Capture)));
+    *capture = {take_pauses(d), finish_graph(d)};
+    return capture;
 }
 
 static void cuda_replay(device *base, void *graph) {
     CudaDevice *d = as_cuda(base);
-    CUDA_CHECK(d, cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), d->stream));
+    const auto *capture = static_cast<const Capture *>(graph);
+    run_pauses(d, capture->pauses);
+    CUDA_CHECK(d, cudaGraphLaunch(capture->rest, d->stream));
     d->next_waits = true;
 }
 
@@ -253,6 +285,11 @@ static constexpr device_ops make_ops() {
     ops.join_branch = cuda_join_branch;
     ops.begin_one_launch = cuda_begin_one_launch;
     ops.end_one_launch = cuda_end_one_launch;
+    ops.prepare_collective = cuda_prepare_collective;
+    ops.connect_ranks = cuda_connect_ranks;
+    ops.sum_ranks = cuda_sum_ranks;
+    ops.join_ranks = cuda_join_ranks;
+    ops.embed_held = cuda_embed_held;
     ops.embed = cuda_embed;
     ops.add_norm = cuda_add_norm;
     ops.gather = cuda_gather;
@@ -303,11 +340,14 @@ static constexpr device_ops make_ops() {
     return ops;
 }
 
-static bool read_properties(cudaDeviceProp *gpu, kaon_error *err) {
-    int driver = 0;
+// A host's ranks take the GPUs that they see in turn.
+static bool choose_gpu(int *number, cudaDeviceProp *gpu, int place_on_host, kaon_error *err) {
+    int driver = 0, n_gpus = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
         return refuse(err, "no NVIDIA driver is loaded");
-    const cudaError_t status = cudaGetDeviceProperties(gpu, 0);
+    cudaError_t status = cudaGetDeviceCount(&n_gpus);
+    *number = place_on_host % max_int(n_gpus, 1);
+    status = status ? status : cudaGetDeviceProperties(gpu, *number);
     if (status == cudaErrorInsufficientDriver)
         return refuse(err, "the NVIDIA driver supports CUDA %d.%d, and this binary needs %d.0 or later",
                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
@@ -321,20 +361,32 @@ static bool read_properties(cudaDeviceProp *gpu, kaon_error *err) {
 
 bool cuda_device_present(kaon_error *err) {
     cudaDeviceProp gpu;
-    return read_properties(&gpu, err);
+    int number;
+    return choose_gpu(&number, &gpu, 0, err);
+}
+
+static uint64_t card_of(const cudaUUID_t &uuid) {
+    uint64_t halves[2];
+    memcpy(halves, uuid.bytes, sizeof halves);
+    return mix64(mix64(halves[0]) ^ halves[1]) | 1;
 }
 
 device *cuda_device_open(const device_options *options, kaon_error *err) {
     static constexpr device_ops ops = make_ops();
     cudaDeviceProp gpu;
-    if (!read_properties(&gpu, err))
+    int number;
+    if (!choose_gpu(&number, &gpu, options->place_on_host, err))
         return nullptr;
     auto *d = static_cast<CudaDevice *>(xcalloc(1, sizeof(CudaDevice)));
     d->ops = &ops;
     d->kind = DEVICE_CUDA;
     d->options = *options;
     d->total_bytes = (int64_t)gpu.totalGlobalMem;
-    d->n_sms = gpu.multiProcessorCount;
+    d->card = card_of(gpu.uuid);
+    d->gpu = number;
+    d->n_sms = options->n_sms ? options->n_sms : gpu.multiProcessorCount;
+    use_own_gpu(d);
+    collectives_open(d);
     snprintf(d->name, sizeof d->name, "%.90s", gpu.name);
     CUDA_CHECK(d, cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking));
     for (cudaStream_t &lane : d->copy_lanes)

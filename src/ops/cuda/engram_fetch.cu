@@ -1,5 +1,6 @@
 // Brings rows of Engram's tables from the host. Only the GPU knows a decode's tokens, so it hashes them into
 // pinned memory. On a second stream the host then gathers the rows, while the layers below run.
+#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/stream_ops.cuh"
 #include "ops/cuda/trained_rows.cuh"
@@ -128,13 +129,16 @@ void cuda_fetch_engrams(device *base, int32_t *table_rows, const int32_t *ngrams
     CUDA_CHECK(d, cudaStreamWaitEvent(beside, table->asked));
     CUDA_CHECK(d, cudaLaunchHostFunc(beside, gather_rows, table));
     CUDA_CHECK(d, cudaEventRecord(table->gathered, beside));
+    if (captures_pause(d))
+        CUDA_CHECK(d, cudaStreamWaitEvent(d->stream, table->gathered));
 }
 
 void cuda_take_engrams(device *base, activation *out, unsigned feeds, const int32_t *,
                        const engram_layer *layer, int32_t n_rows) {
     CudaDevice *d = as_cuda(base);
     const CudaTable *table = table_of(layer);
-    CUDA_CHECK(d, cudaStreamWaitEvent(d->stream, table->gathered));
+    if (!captures_pause(d))
+        CUDA_CHECK(d, cudaStreamWaitEvent(d->stream, table->gathered));
     launch(d, widen_engrams,
            {.blocks = dim3(n_rows, ceil_div(out->width, 4 * THREADS)), .threads = THREADS, .overlaps = false},
            TrainedWriter(out, feeds), table->delivery);

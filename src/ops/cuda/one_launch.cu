@@ -36,8 +36,6 @@ __device__ void init_and_note_barrier(uint32_t barrier, int n_arrivals) {
 namespace {
 
 constexpr int STAGE_BARRIER = 8;
-// These take seconds. Should something else hold an SM for good, the launch fails instead of hanging.
-constexpr int MOST_POLLS = 1 << 22;
 
 // What a block knows of the counter.
 struct Progress {
@@ -62,7 +60,7 @@ struct Arrivals {
     __device__ void poll(int count) const {
         wait_for_previous();
         int now = 0;
-        for (int left = MOST_POLLS; __any_sync(WHOLE_WARP, now < count) && left; left--)
+        for (int left = program.most_polls; __any_sync(WHOLE_WARP, now < count) && left; left--)
             asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(program.arrived) : "memory");
         trap_if(now < count);
     }

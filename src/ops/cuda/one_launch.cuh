@@ -14,6 +14,7 @@ struct Program {
     static constexpr int MAX_STEPS = 24, ARGUMENT_BYTES = 16 * 1024;
 
     unsigned *arrived; // 0 between launches
+    int most_polls;    // should something else hold an SM for good, the launch fails instead of hanging
     int n_steps, n_arrivals;
     ProgramStep steps[MAX_STEPS];
     alignas(CUtensorMap) char arguments[ARGUMENT_BYTES];

@@ -3,6 +3,7 @@
 #include "ops/cuda/delta_channel_decode.cuh"
 #include "ops/cuda/experts_few.cuh"
 #include "ops/cuda/norms_gathered.cuh"
+#include "ops/cuda/peer_sum.cuh"
 #include "ops/cuda/product_narrow.cuh"
 #include "ops/cuda/product_skinny.cuh"
 #include "ops/cuda/route.cuh"
@@ -18,7 +19,7 @@ using LayerStages = StageList<
     NarrowProduct, AddManyParts, channel_decode::ChannelDeltaDecode,
     GatheredNorm, QuantiseRows,
     TakeColumns<false>, TakeColumns<true>, GatedRows<false>, GatedRows<true>, AddRows<false>, AddRows<true>,
-    RouteRows, few::AddChoices, few::ExpertProduct<few::Values::MXFP4>>;
+    RouteRows, few::AddChoices, few::ExpertProduct<few::Values::MXFP4>, SumPeers>;
 // clang-format on
 
 // Whether a stage reads what the last but one wrote, without a wait of its own. In a chain of kernels it may,

@@ -16,6 +16,9 @@ struct Recorder {
 
 namespace {
 
+// The first takes seconds. The second outlasts a block's patience with another rank.
+constexpr int MOST_POLLS = 1 << 22, MOST_POLLS_WITH_PEERS = 1 << 28;
+
 bool refuses(Recorder *r, const batch *b) {
     const struct {
         bool holds;
@@ -42,6 +45,7 @@ bool refuses(Recorder *r, const batch *b) {
 bool recorder_open(CudaDevice *d) {
     d->recorder = static_cast<Recorder *>(alloc_record(d, sizeof(Recorder)));
     d->recorder->program.arrived = static_cast<unsigned *>(alloc_zeroed(d, sizeof(unsigned)));
+    d->recorder->program.most_polls = d->options.one_launch_collectives ? MOST_POLLS_WITH_PEERS : MOST_POLLS;
     return d->recorder->program.arrived;
 }
 

@@ -1,4 +1,5 @@
 // The small ops between products that need no sum over a row.
+#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/rowwise.cuh"
 #include "ops/cuda/stream_ops.cuh"
@@ -7,17 +8,18 @@ namespace {
 
 constexpr int THREADS = 256;
 
-// A table is BF16, or FP8 with block scales.
-__global__ void embed_rows(bf16 *out, const void *table, const float *scales, const int32_t *picks,
-                           int width) {
+// A table is BF16, or FP8 with block scales. It has `n_held` tokens from `first` on.
+__global__ void embed_rows(bf16 *out, const void *table, const float *scales, const int32_t *picks, int first,
+                           int n_held, int width) {
     let_next_start();
     wait_for_previous();
-    const int64_t row = __ldcg(picks + blockIdx.x);
+    const int64_t row = __ldcg(picks + blockIdx.x) - first;
     for (int column = threadIdx.x * 4; column < width; column += THREADS * 4) {
         const int64_t at = scales ? tiled_index(row, column, width) : row * width + column;
-        const float4 v =
-            scales ? float4(static_cast<const __nv_fp8x4_e4m3 *>(table)[at / 4]) * scales[at / (BAND * BAND)]
-                   : load_plain(static_cast<const bf16 *>(table) + at);
+        const float4 v = row < 0 || row >= n_held ? float4{}
+                         : scales ? float4(static_cast<const __nv_fp8x4_e4m3 *>(table)[at / 4]) *
+                                        scales[at / (BAND * BAND)]
+                                  : load_plain(static_cast<const bf16 *>(table) + at);
         *reinterpret_cast<uint2 *>(out + (int64_t)blockIdx.x * width + column) = pack_bf16(v);
     }
 }
@@ -46,10 +48,15 @@ void activate(CudaDevice *d, CudaRows *out, unsigned feeds, CudaRows *gate_up, c
 
 } // namespace
 
-void cuda_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows) {
+void cuda_embed_held(device *d, activation *out, const matrix *table, int32_t first, const int32_t *tokens,
+                     int32_t n_rows) {
     const CudaMatrix *w = as_cuda(table);
     launch(as_cuda(d), embed_rows, {dim3(n_rows), THREADS}, as_cuda(out)->plain, w->values, w->scales, tokens,
-           out->width);
+           first, w->rows, out->width);
+}
+
+void cuda_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows) {
+    cuda_embed_held(d, out, table, 0, tokens, n_rows);
 }
 
 void cuda_gather(device *d, activation *out, activation *in, const int32_t *rows, int32_t n_rows) {

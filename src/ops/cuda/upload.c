@@ -21,13 +21,14 @@ typedef struct {
 
 struct uploader {
     char *staging; /* [n_lanes][2][CHUNK_BYTES], pinned */
-    int n_lanes;
+    int gpu, n_lanes;
     lane lanes[MAX_LANES];
 };
 
 uploader *uploader_new(kaon_error *err) {
     uploader *u = xcalloc(1, sizeof *u);
     int wanted = min_int(omp_get_num_procs(), MAX_LANES);
+    cudaGetDevice(&u->gpu);
     cudaError_t status = cudaMallocHost((void **)&u->staging, (size_t)wanted * 2 * CHUNK_BYTES);
     for (; !status && u->n_lanes < wanted; u->n_lanes++) {
         lane *l = &u->lanes[u->n_lanes];
@@ -83,7 +84,7 @@ static const char *send_chunk(uploader *u, const tensor_copy *copy, int64_t at) 
     l->turn ^= 1;
     char *chunk = u->staging + ((l - u->lanes) * 2 + l->turn) * CHUNK_BYTES;
     int64_t len = min_i64(CHUNK_BYTES, copy->n_runs * copy->run_bytes - at);
-    if (cudaEventSynchronize(l->sent[l->turn]))
+    if (cudaSetDevice(u->gpu) || cudaEventSynchronize(l->sent[l->turn]))
         return UNSENT;
     if (copy->stride != copy->run_bytes)
         gather_runs(chunk, copy, at, len);

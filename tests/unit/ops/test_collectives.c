@@ -9,28 +9,48 @@ enum { MAX_ROWS = 9 };
 typedef struct {
     int n_ranks;
     int32_t n_rows, width;
+    rows_kind kind;
 } collective_case;
 
-static const collective_case cases[] = {{2, 1, 1}, {2, 5, 192}, {3, 7, 101},
-                                        {4, 1, 3}, {8, 8, 333}, {4, 0, 8}};
+static const collective_case cases[] = {
+    {2, 1, 1, ROWS_PRODUCT},   {2, 5, 192, ROWS_PRODUCT}, {3, 7, 101, ROWS_PLAIN},  {4, 1, 3, ROWS_PRODUCT},
+    {8, 8, 333, ROWS_PRODUCT}, {4, 0, 8, ROWS_PLAIN},     {4, 6, 2304, ROWS_SCORES}};
 
 typedef struct {
     int32_t n_rows;
     float *values[MAX_THREAD_RANKS];
     activation *own[MAX_THREAD_RANKS], *joined[MAX_THREAD_RANKS];
+    void *graphs[MAX_THREAD_RANKS];
 } collective_job;
+
+/* CUDA's rows hold BF16. */
+static void round_as_held(const device *d, float *values, int64_t count) {
+    if (d->kind == DEVICE_CUDA)
+        round_through(values, DT_BF16, count);
+}
+
+static void fill_own(collective_job *job, device *d, int rank, uint64_t seed) {
+    int64_t count = (int64_t)job->own[rank]->max_rows * job->own[rank]->width;
+    free(job->values[rank]);
+    job->values[rank] = random_floats(seed * MAX_THREAD_RANKS + (uint64_t)rank, count, 0, 1);
+    round_as_held(d, job->values[rank], count);
+    d->ops->write_rows(d, job->own[rank], job->values[rank], job->own[rank]->max_rows);
+}
+
+static void prepare_rank(collective_job *job, const collective_case *c, device *d, int rank, int32_t width) {
+    kaon_error err;
+    int32_t max_rows = max_int(MAX_ROWS, c->n_rows);
+    assert_true(d->ops->prepare_collective(d, max_rows, width, &err));
+    poison_scratch(d);
+    job->own[rank] = new_rows(d, c->kind, max_rows, c->width, NULL);
+    fill_own(job, d, rank, 1);
+}
 
 static thread_ranks *open_case(collective_job *job, const collective_case *c, int32_t prepared_width) {
     thread_ranks *t = thread_ranks_open(c->n_ranks, 1, (device_options){.threads = 1, .max_rows = MAX_ROWS});
     *job = (collective_job){.n_rows = c->n_rows};
-    for (int rank = 0; rank < c->n_ranks; rank++) {
-        device *d = rank_device(t, rank);
-        kaon_error err;
-        assert_true(d->ops->prepare_collective(d, MAX_ROWS, prepared_width, &err));
-        poison_scratch(d);
-        job->values[rank] = random_floats((uint64_t)rank + 1, (int64_t)MAX_ROWS * c->width, 0, 1);
-        job->own[rank] = new_rows(d, ROWS_PRODUCT, MAX_ROWS, c->width, job->values[rank]);
-    }
+    for (int rank = 0; rank < c->n_ranks; rank++)
+        prepare_rank(job, c, rank_device(t, rank), rank, prepared_width);
     return t;
 }
 
@@ -51,46 +71,58 @@ static void join(void *context, device *d, int rank) {
 }
 
 /* The order is the contract, so the reference is in FP32 and must be met bit for bit. */
+static float *summed_values(const collective_job *job, const collective_case *c, const device *d) {
+    int64_t count = (int64_t)c->n_rows * c->width;
+    float *want = calloc((size_t)count + 1, sizeof *want);
+    for (int rank = 0; rank < c->n_ranks; rank++)
+        for (int64_t i = 0; i < count; i++)
+            want[i] += job->values[rank][i];
+    round_as_held(d, want, count);
+    return want;
+}
+
+/* CUDA adds up only those rows of a product that it is asked for, and forgets the others. */
 static void check_sum(const collective_job *job, const collective_case *c, device *d, int rank) {
-    float *got = read_back(d, job->own[rank], FEED_PLAIN, MAX_ROWS);
-    for (int i = 0; i < MAX_ROWS * c->width; i++) {
-        bool is_summed = i < c->n_rows * c->width;
-        float want = job->values[is_summed ? 0 : rank][i];
-        for (int other = 1; is_summed && other < c->n_ranks; other++)
-            want += job->values[other][i];
-        assert_true(got[i] == want);
-    }
+    int32_t n_kept = d->kind == DEVICE_CUDA && c->kind == ROWS_PRODUCT ? c->n_rows : MAX_ROWS;
+    float *got = read_back(d, job->own[rank], FEED_PLAIN, MAX_ROWS), *want = summed_values(job, c, d);
+    for (int i = 0; i < n_kept * c->width; i++)
+        assert_true(got[i] == (i < c->n_rows * c->width ? want : job->values[rank])[i]);
     free(got);
+    free(want);
 }
 
 static void sums_go_by_rising_rank(void **state) {
     (void)state;
     for (const collective_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        if (c->kind == ROWS_SCORES)
+            continue;
         collective_job job;
         thread_ranks *t = open_case(&job, c, c->width);
         run_on_ranks(t, sum, &job);
         for (int rank = 0; rank < c->n_ranks; rank++)
             check_sum(&job, c, rank_device(t, rank), rank);
         int64_t received = last_traffic(t).bytes * c->n_ranks / (int64_t)sizeof(float);
-        assert_true(received <= 2 * round_up_i64((int64_t)c->n_rows * c->width, c->n_ranks));
+        assert_true(rank_device(t, 0)->kind != DEVICE_CPU ||
+                    received <= 2 * round_up_i64((int64_t)c->n_rows * c->width, c->n_ranks));
         close_case(t, &job);
     }
 }
 
 static void check_join(const collective_job *job, const collective_case *c, device *d, int rank) {
-    int32_t width = job->joined[rank]->width, n_written = c->n_rows * width;
-    float *got = read_back(d, job->joined[rank], FEED_PLAIN, MAX_ROWS);
+    int32_t width = job->joined[rank]->width, max_rows = job->joined[rank]->max_rows,
+            n_written = c->n_rows * width;
+    float *got = read_back(d, job->joined[rank], FEED_PLAIN, max_rows);
     for (int i = 0; i < n_written; i++)
         assert_true(got[i] == job->values[i % width / c->width][i / width * c->width + i % width % c->width]);
-    assert_poisoned(got + n_written, MAX_ROWS * width - n_written);
+    assert_poisoned(got + n_written, max_rows * width - n_written);
     free(got);
 }
 
-static void join_to_width(const collective_case *c, int32_t width) {
+static void join_into(const collective_case *c, rows_kind kind, int32_t width) {
     collective_job job;
     thread_ranks *t = open_case(&job, c, c->n_ranks * c->width);
     for (int rank = 0; rank < c->n_ranks; rank++)
-        job.joined[rank] = new_rows(rank_device(t, rank), ROWS_SCORES, MAX_ROWS, width, NULL);
+        job.joined[rank] = new_rows(rank_device(t, rank), kind, job.own[rank]->max_rows, width, NULL);
     run_on_ranks(t, join, &job);
     for (int rank = 0; rank < c->n_ranks; rank++)
         check_join(&job, c, rank_device(t, rank), rank);
@@ -100,10 +132,86 @@ static void join_to_width(const collective_case *c, int32_t width) {
 static void joins_drop_the_padding(void **state) {
     (void)state;
     for (const collective_case *c = cases; c < cases + COUNT_OF(cases); c++) {
-        join_to_width(c, c->n_ranks * c->width);
-        join_to_width(c, c->n_ranks * c->width - 1);
-        join_to_width(c, ceil_div(c->width, 2));
+        join_into(c, ROWS_SCORES, c->n_ranks * c->width);
+        join_into(c, ROWS_PLAIN, c->n_ranks * c->width - 1);
+        join_into(c, ROWS_SCORES, ceil_div(c->width, 2));
     }
+}
+
+/* These are 75 MiB. */
+static void cuda_many_rows_are_joined_in_waves(void **state) {
+    (void)state;
+    join_into(&(collective_case){2, 300, 32768, ROWS_SCORES}, ROWS_LOGITS, 65000);
+}
+
+/* As in a layer with two streams, whose branch ends before the sum. */
+static void capture_sum_and_join(void *context, device *d, int rank) {
+    collective_job *job = context;
+    activation *own = job->own[rank];
+    d->ops->begin_capture(d);
+    d->ops->begin_branch(d, job->n_rows);
+    d->ops->add_rows(d, own, own, NULL, job->n_rows);
+    d->ops->end_branch(d);
+    d->ops->join_branch(d);
+    sum(job, d, rank);
+    join(job, d, rank);
+    job->graphs[rank] = d->ops->end_capture(d);
+}
+
+static void replay(void *context, device *d, int rank) {
+    d->ops->replay(d, ((collective_job *)context)->graphs[rank]);
+}
+
+static void prepare_for_graph(collective_job *job, const collective_case *c, device *d, int rank) {
+    kaon_error err;
+    assert_true(d->ops->prepare_branch(d, &err));
+    job->joined[rank] = new_rows(d, ROWS_SCORES, MAX_ROWS, c->n_ranks * c->width, NULL);
+}
+
+static void check_replay(const collective_job *job, const collective_case *c, device *d, int rank) {
+    int32_t width = c->n_ranks * c->width;
+    float *got = read_back(d, job->joined[rank], FEED_PLAIN, c->n_rows), *want = summed_values(job, c, d);
+    for (int i = 0; i < c->n_rows * width; i++)
+        assert_true(got[i] == 2 * want[i / width * c->width + i % c->width]);
+    free(got);
+    free(want);
+}
+
+static void cuda_graphs_pause_for_the_host(void **state) {
+    (void)state;
+    const collective_case c = {3, 7, 200, ROWS_PRODUCT};
+    collective_job job;
+    thread_ranks *t = open_case(&job, &c, c.n_ranks * c.width);
+    for (int rank = 0; rank < c.n_ranks; rank++)
+        prepare_for_graph(&job, &c, rank_device(t, rank), rank);
+    run_on_ranks(t, capture_sum_and_join, &job);
+    assert_int_equal(last_traffic(t).n_collectives, 0);
+    for (uint64_t seed = 2; seed < 5; seed++) {
+        for (int rank = 0; rank < c.n_ranks; rank++)
+            fill_own(&job, rank_device(t, rank), rank, seed);
+        run_on_ranks(t, replay, &job);
+        for (int rank = 0; rank < c.n_ranks; rank++)
+            check_replay(&job, &c, rank_device(t, rank), rank);
+    }
+    close_case(t, &job);
+}
+
+static void cuda_graphs_hold_nccl_in_a_world_of_one(void **state) {
+    (void)state;
+    const collective_case c = {1, 7, 200, ROWS_PRODUCT};
+    collective_job job = {.n_rows = c.n_rows};
+    thread_ranks *t = thread_ranks_open_group_of_one((device_options){.max_rows = MAX_ROWS});
+    device *d = rank_device(t, 0);
+    prepare_rank(&job, &c, d, 0, c.width);
+    prepare_for_graph(&job, &c, d, 0);
+    run_on_ranks(t, capture_sum_and_join, &job);
+    for (uint64_t seed = 2; seed < 5; seed++) {
+        fill_own(&job, d, 0, seed);
+        run_on_ranks(t, replay, &job);
+        assert_int_equal(last_traffic(t).n_collectives, 0);
+        check_replay(&job, &c, d, 0);
+    }
+    close_case(t, &job);
 }
 
 static void a_sum_is_rounded_as_trained(void **state) {
@@ -130,9 +238,9 @@ static void the_fence_reports_a_failed_group(void **state) {
     kaon_error err;
     thread_ranks *t = open_case(&job, &cases[1], cases[1].width);
     device *d = rank_device(t, 1);
-    fail_ranks_after(t, 3);
     run_on_ranks(t, sum, &job);
     assert_true(d->ops->wait_fence(d, 0, &err));
+    fail_ranks_after(t, last_traffic(t).n_collectives - 1);
     run_on_ranks(t, sum, &job);
     assert_false(d->ops->wait_fence(d, 0, &err));
     assert_non_null(strstr(err.message, "failed the group"));
@@ -141,10 +249,12 @@ static void the_fence_reports_a_failed_group(void **state) {
 
 int main(int argc, char **argv) {
     harness_init(argc, argv);
-    if (!HARNESS_HAS(sum_ranks))
-        return 0;
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(sums_go_by_rising_rank), cmocka_unit_test(joins_drop_the_padding),
-        cmocka_unit_test(a_sum_is_rounded_as_trained), cmocka_unit_test(the_fence_reports_a_failed_group)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(sums_go_by_rising_rank),
+                                       cmocka_unit_test(joins_drop_the_padding),
+                                       cmocka_unit_test(cuda_many_rows_are_joined_in_waves),
+                                       cmocka_unit_test(cuda_graphs_pause_for_the_host),
+                                       cmocka_unit_test(cuda_graphs_hold_nccl_in_a_world_of_one),
+                                       cmocka_unit_test(a_sum_is_rounded_as_trained),
+                                       cmocka_unit_test(the_fence_reports_a_failed_group)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

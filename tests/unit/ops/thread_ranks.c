@@ -4,6 +4,7 @@
 
 #include <limits.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -32,10 +33,11 @@ typedef struct {
     member of_all, of_context;
     device *device;
     pthread_t thread;
+    kaon_error refusal; /* to connect */
 } thread_rank;
 
 struct thread_ranks {
-    int n_ranks;
+    int n_ranks, least_group;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool are_out_of_step;
@@ -106,13 +108,20 @@ static bool is_whole(rank_group *g, kaon_error *err) {
 
 static rank_group *join(member *self, thread_ranks *t, meeting *place, int rank, int n_ranks) {
     *self = (member){{rank, n_ranks, gather, exchange, is_whole}, t, place, false};
-    return n_ranks > 1 ? &self->base : NULL;
+    return n_ranks >= t->least_group ? &self->base : NULL;
 }
 
-thread_ranks *thread_ranks_open(int n_ranks, int n_context_ranks, device_options options) {
+/* Streams that share one of the driver's queues hold each other up, and one rank's kernel may wait for
+ * another's. */
+__attribute__((constructor)) static void give_streams_their_own_queues(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+}
+
+static thread_ranks *open_ranks(int n_ranks, int n_context_ranks, int least_group, device_options options) {
     assert_true(n_ranks <= MAX_THREAD_RANKS && n_ranks % n_context_ranks == 0);
     thread_ranks *t = xcalloc(1, sizeof *t);
-    *t = (thread_ranks){n_ranks, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *t = (thread_ranks){n_ranks, least_group, .lock = PTHREAD_MUTEX_INITIALIZER,
+                        .changed = PTHREAD_COND_INITIALIZER};
     fail_ranks_after(t, INT_MAX);
     for (int i = 0; i < n_ranks; i++) {
         thread_rank *r = &t->ranks[i];
@@ -122,6 +131,15 @@ thread_ranks *thread_ranks_open(int n_ranks, int n_context_ranks, device_options
         r->device = harness_open_with(options);
     }
     return t;
+}
+
+thread_ranks *thread_ranks_open(int n_ranks, int n_context_ranks, device_options options) {
+    return open_ranks(n_ranks, n_context_ranks, 2, options);
+}
+
+thread_ranks *thread_ranks_open_group_of_one(device_options options) {
+    setenv("NCCL_SOCKET_IFNAME", "lo", true);
+    return open_ranks(1, 1, 1, options);
 }
 
 void thread_ranks_close(thread_ranks *t) {
@@ -145,7 +163,7 @@ static void *run_rank(void *context) {
     return NULL;
 }
 
-void run_on_ranks(thread_ranks *t, rank_function *run, void *job) {
+static void run_threads(thread_ranks *t, rank_function *run, void *job) {
     t->run = run;
     t->job = job;
     for (meeting *m = t->meetings; m < t->meetings + COUNT_OF(t->meetings); m++)
@@ -156,6 +174,30 @@ void run_on_ranks(thread_ranks *t, rank_function *run, void *job) {
         pthread_join(t->ranks[i].thread, NULL);
     if (t->are_out_of_step)
         fail_msg("the ranks made different collectives");
+}
+
+static void connect_rank(void *job, device *d, int rank) {
+    d->ops->connect_ranks(d, &((thread_ranks *)job)->ranks[rank].refusal);
+}
+
+/* Its collectives bring no failure nearer. */
+static void connect_all(thread_ranks *t) {
+    int n_until_failure[COUNT_OF(t->meetings)];
+    for (int i = 0; i < COUNT_OF(t->meetings); i++)
+        n_until_failure[i] = t->meetings[i].n_until_failure;
+    fail_ranks_after(t, INT_MAX);
+    run_threads(t, connect_rank, t);
+    for (int i = 0; i < COUNT_OF(t->meetings); i++)
+        t->meetings[i].n_until_failure = n_until_failure[i];
+    for (const thread_rank *r = t->ranks; r < t->ranks + t->n_ranks; r++)
+        if (r->refusal.status != KAON_OK && !r->of_all.has_failed && !r->of_context.has_failed)
+            fail_msg("%s", r->refusal.message);
+}
+
+void run_on_ranks(thread_ranks *t, rank_function *run, void *job) {
+    if (t->ranks[0].device->ops->connect_ranks)
+        connect_all(t);
+    run_threads(t, run, job);
 }
 
 void fail_ranks_after(thread_ranks *t, int n_collectives) {

@@ -1,4 +1,5 @@
-/* Ranks as threads of one process, each with a CPU device whose options name its groups. */
+/* Ranks as threads of one process, each with a device whose options name its groups. On CUDA they share a
+ * card, so their collectives go through host memory. */
 #pragma once
 #include "harness.h"
 
@@ -8,13 +9,16 @@ typedef struct thread_ranks thread_ranks;
 
 /* Each run of `n_context_ranks` is a context group. */
 thread_ranks *thread_ranks_open(int n_ranks, int n_context_ranks, device_options options);
+/* One rank that has both groups nonetheless. It has the card to itself, and so takes NCCL. */
+thread_ranks *thread_ranks_open_group_of_one(device_options options);
 void thread_ranks_close(thread_ranks *t);
 /* Between runs, the test's own thread may use it for anything but collectives. */
 device *rank_device(const thread_ranks *t, int rank);
 
 /* It must not assert, which cmocka allows only on the test's own thread. */
 typedef void rank_function(void *job, device *d, int rank);
-/* Runs all ranks side by side. The test fails, and does not hang, unless they make the same collectives. */
+/* Connects the ranks, and runs them side by side. The test fails, and does not hang, unless they make the
+ * same collectives. */
 void run_on_ranks(thread_ranks *t, rank_function *run, void *job);
 
 /* Each group fails once it has made so many more collectives. */
