@@ -5,6 +5,7 @@
 #include "ops/cuda/pooled_ops.cuh"
 #include "ops/cuda/products.cuh"
 #include "ops/cuda/stream_ops.cuh"
+#include "ops/cuda/window_ops.cuh"
 extern "C" {
 #include "base/memory.h"
 #include "ops/backends.h"
@@ -332,6 +333,10 @@ static constexpr device_ops make_ops() {
     ops.write_pooled_keys = cuda_write_pooled_keys;
     ops.prepare_pooled_index = cuda_prepare_pooled_index;
     ops.select_pooled = cuda_select_pooled;
+    ops.prepare_window = cuda_prepare_window;
+    ops.window_attention = cuda_window_attention;
+    ops.write_window = cuda_write_window;
+    ops.cut_stretches = cuda_cut_stretches;
     ops.sample = cuda_sample;
     ops.argmax = cuda_argmax;
     ops.new_screen = cuda_new_screen;

@@ -1,5 +1,7 @@
 #include "cut_steps.h"
 
+#include "host_twin.h"
+
 #include <string.h>
 
 /* The `tail` rows before `end`, which join the last stretch if they touch it. */
@@ -44,18 +46,32 @@ static void judge_tables(const cut_step *cut, const batch *whole) {
     }
 }
 
+static void point_at_tables(batch *b, cut_step *tables) {
+    b->seqs = tables->seqs;
+    b->tokens = tables->tokens;
+    b->positions = tables->positions;
+    b->row_seqs = tables->row_seqs;
+}
+
+/* On copies in the device's memory. */
+static void run_op(cut_step *cut, device *d, const batch *whole) {
+    cut_step *tables = to_device(d, cut, sizeof *cut);
+    batch in = batch_on(d, whole, 0, NULL), out = cut->b;
+    in.tokens = to_device(d, whole->tokens, whole->n_rows * (int64_t)sizeof *in.tokens);
+    point_at_tables(&out, tables);
+    d->ops->cut_stretches(d, &out, tables->source_rows, tables->stretches, &in);
+    from_device(d, cut, tables, sizeof *cut);
+}
+
 void cut_tails(cut_step *cut, device *d, const batch *whole, int32_t tail) {
     memset(cut, 0xff, sizeof *cut);
     cut->b = *whole;
     cut->b.n_seqs = cut->b.n_rows = 0;
-    cut->b.seqs = cut->seqs;
     cut->b.host_checkpoints = cut->checkpoints;
-    cut->b.tokens = cut->tokens;
-    cut->b.positions = cut->positions;
-    cut->b.row_seqs = cut->row_seqs;
+    point_at_tables(&cut->b, cut);
     plan_stretches(cut, whole, tail);
     for (int32_t row = 0; row < whole->n_rows; row++)
         whole->tokens[row] = 1000 + row;
-    d->ops->cut_stretches(d, &cut->b, cut->source_rows, cut->stretches, whole);
+    run_op(cut, d, whole);
     judge_tables(cut, whole);
 }

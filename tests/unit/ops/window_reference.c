@@ -1,10 +1,12 @@
 #include "window_reference.h"
 
+#include "host_twin.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { N_TEXT_ROWS = N_TEXTS * TEXT_LENGTH };
+enum { N_TEXT_ROWS = N_TEXTS * TEXT_LENGTH, GPU_HEADS_JUDGED = 8 };
 
 static void draw_settled(float *input, double *made, const window_reference *r, uint64_t *seed,
                          int32_t position, bool is_key) {
@@ -30,6 +32,9 @@ static window_layer layer_for(device *d, const window_case *c) {
     /* One sink takes nothing, and one all. */
     sinks[c->n_heads / 2] = 200;
     sinks[0] = -200;
+    /* It leaves results about the least scale of their FP8 form. */
+    if (c->n_heads > 4)
+        sinks[1] = 14;
     window_layer layer = {.n_heads = c->n_heads,
                           .width = c->width,
                           .window = c->window,
@@ -46,13 +51,16 @@ static window_layer layer_for(device *d, const window_case *c) {
 window_reference window_reference_for(const window_case *c) {
     int64_t width = c->width, n_keys = N_TEXT_ROWS, n_queries = n_keys * c->n_heads;
     window_reference r = {.c = c,
-                          .owner = harness_open_with((device_options){.threads = 1}),
+                          .owner = open_cpu((device_options){.threads = 1}),
                           .key_inputs = random_floats(0, n_keys * (KEY_COLUMN + width), NAN, 0),
                           .query_inputs = malloc((size_t)(n_queries * width) * sizeof(float)),
                           .keys = malloc((size_t)(n_keys * width) * sizeof(double)),
                           .queries = malloc((size_t)(n_queries * width) * sizeof(double)),
                           .pooled = random_floats(7, N_POOLED_ROWS * width, 0, 2)};
     r.layer = layer_for(r.owner, c);
+    bool on_gpu = tests_a_gpu();
+    r.weight_doubt = on_gpu ? 0x1p-8 : 0;
+    r.head_step = on_gpu ? ceil_div(c->n_heads, GPU_HEADS_JUDGED) : 1;
     uint64_t seed = 100;
     for (int64_t i = 0; i < n_keys; i++)
         draw_settled(r.key_inputs + i * (KEY_COLUMN + width) + KEY_COLUMN, r.keys + i * width, &r, &seed,
@@ -102,14 +110,16 @@ static exact_row attend(const window_reference *r, const double *query, double s
         double weight = exp(score / sqrt(width));
         total += weight;
         size += weight;
-        for (int32_t i = 0; i < width; i++)
+        for (int32_t i = 0; i < width; i++) {
             row.values[i] += weight * keys[i];
+            row.doubts[i] += weight * fabs(keys[i]);
+        }
     }
     /* Keys are about 1 in size. A score of up to 8 sums `width` rounded terms, and a weight errs by as much
      * as its score. FP32 flushes what is below 1e-38. */
     for (int32_t i = 0; i < width; i++) {
         row.values[i] /= total;
-        row.doubts[i] = 8 * sqrt(width) * 0x1p-24 * size / total + 1e-37;
+        row.doubts[i] = (8 * sqrt(width) * 0x1p-24 * size + r->weight_doubt * row.doubts[i]) / total + 1e-37;
     }
     return row;
 }
@@ -119,7 +129,7 @@ void judge_window_row(const window_reference *r, const window_view *view, const 
     int64_t width = layer->width, first_head = (view->text * TEXT_LENGTH + view->position) * layer->n_heads;
     double *keys = calloc((size_t)((view->end - view->first + view->n_chosen) * width), sizeof *keys);
     int32_t n_keys = gather_keys(keys, r, view);
-    for (int32_t h = 0; h < layer->n_heads; h++) {
+    for (int32_t h = view->position % r->head_step; h < layer->n_heads; h += r->head_step) {
         exact_row want = attend(r, r->queries + (first_head + h) * width, layer->sinks[h], keys, n_keys);
         exact_round(&want);
         exact_turn(&want, &layer->rotation, -view->position);

@@ -3,7 +3,7 @@
 #include "step_script.h"
 #include "turned_reference.h"
 
-enum { KEY_COLUMN = 3, N_POOLED_ROWS = 2 * PAGE_TOKENS }; /* a key's input starts at KEY_COLUMN */
+enum { KEY_COLUMN = 4, N_POOLED_ROWS = 2 * PAGE_TOKENS }; /* a key's input starts at KEY_COLUMN */
 
 typedef struct {
     int32_t n_heads, width, window, rotary_dim;
@@ -20,6 +20,9 @@ typedef struct {
     float *key_inputs, *query_inputs; /* by text and position */
     double *keys, *queries;
     float *pooled; /* [N_POOLED_ROWS][width], as its packing holds them */
+    /* A GPU weighs its keys in BF16. Each of its rows is judged anew, so of many heads only some are. */
+    double weight_doubt;
+    int32_t head_step;
 } window_reference;
 
 /* What a row sees of its text: the positions from `first` to before `end`, and `chosen`. */

@@ -1,0 +1,319 @@
+// Window attention for many rows. A block takes one row at a time, with all heads as the rows of both
+// products.
+//
+// Two warpgroups each add up a side of the keys, and a third fills the tiles. The first also makes the scores
+// and their weights. It holds those back from the second until it has the next tile's scores, so that the
+// tensor cores have work during the softmax. Each side of a tile falls free on its own.
+#include "ops/cuda/window_tiles.cuh"
+
+namespace {
+
+constexpr int SCORER_REGISTERS = 208, HELPER_REGISTERS = 176, FILLER_REGISTERS = 120;
+constexpr int WARPS = WARPGROUP / 32, WEIGHT_PIECES = TILE_KEYS / 16;
+
+struct Stage {
+    uint8_t keys[2][SIDE_BYTES<TILE_KEYS>];
+    uint4 weights[WEIGHT_PIECES][WARPGROUP];
+    // For each of a thread's two heads: what its sums shrink by before a tile, and are scaled by after the
+    // last.
+    float4 factors[WARPGROUP];
+};
+
+struct Barriers {
+    uint64_t full[2], empty[2], has_weights;
+};
+
+struct Shared {
+    uint8_t queries[2][SIDE_BYTES<TILE_QUERIES>];
+    Stage stages[2];
+    uint4 results[2 * WARPS][2][32];
+    Barriers barriers[2];
+};
+
+static_assert(sizeof(Stage) % 1024 == 0);
+
+// One thread's place among the stages.
+struct Ring {
+    Shared &shared;
+    int n_tiles = 0;
+
+    __device__ int lap() const { return n_tiles >> 1 & 1; }
+    __device__ Stage &stage() const { return shared.stages[n_tiles & 1]; }
+    __device__ uint32_t keys(int side) const { return shared_address(stage().keys[side]); }
+    __device__ Barriers &barriers() const { return shared.barriers[n_tiles & 1]; }
+    __device__ uint32_t full(int side) const { return shared_address(barriers().full + side); }
+    __device__ uint32_t empty(int side) const { return shared_address(barriers().empty + side); }
+    __device__ uint32_t has_weights() const { return shared_address(&barriers().has_weights); }
+    __device__ Ring last() const { return {shared, n_tiles - 1}; }
+
+    __device__ void init_barriers() const {
+        for (int side = 0; side < 2; side++) {
+            barrier_init(full(side), WARPGROUP);
+            barrier_init(empty(side), WARPS);
+        }
+        barrier_init(has_weights(), WARPGROUP);
+    }
+};
+
+// Goes through the block's rows, and loads what it knows of each one row ahead.
+struct RowWalk {
+    const WindowAttention &job;
+    int row = blockIdx.x;
+    RowKeys keys, next_keys;
+
+    __device__ explicit RowWalk(const WindowAttention &of)
+        : job(of), keys(load(row)), next_keys(load(next())) {}
+
+    __device__ RowKeys load(int at) const {
+        const int4 *from = reinterpret_cast<const int4 *>(job.row_keys + min(at, job.b.n_rows - 1));
+        const int4 words[] = {__ldcg(from), __ldcg(from + 1)};
+        RowKeys loaded;
+        memcpy(&loaded, words, sizeof loaded);
+        return loaded;
+    }
+
+    __device__ int next() const { return row + gridDim.x; }
+    __device__ bool has_row() const { return row < job.b.n_rows; }
+
+    __device__ void advance() {
+        row = next();
+        keys = next_keys;
+        next_keys = load(next());
+    }
+};
+
+using FillerShare = KeyShare<WARPGROUP>;
+
+template <bool IS_RECENT>
+__device__ void fill_stage(const FillerShare &share, Ring &ring) {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+        barrier_wait(ring.empty(side), ring.lap() ^ 1);
+        share.store_side<IS_RECENT>(ring.keys(0), side);
+        fence_async_proxy();
+        barrier_arrive(ring.full(side));
+    }
+    ring.n_tiles++;
+}
+
+__device__ void fill_rows(const WindowAttention &job, Ring ring) {
+    for (RowWalk walk(job); walk.has_row(); walk.advance()) {
+        const RowKeys &keys = walk.keys;
+        FillerShare::Places places;
+        FillerShare share;
+        int tile = 0;
+        share.start_list(places, job, keys, keys.n_recent_tiles());
+        for (; tile < keys.n_recent_tiles(); tile++) {
+            share.start_recent(job, keys, tile);
+            fill_stage<true>(share, ring);
+        }
+        for (; tile < keys.n_tiles(); tile++) {
+            share.start_pooled(job, keys, tile, places);
+            share.start_list(places, job, keys, tile + 1);
+            fill_stage<false>(share, ring);
+        }
+    }
+}
+
+// A scorer has a chunk in each eight, of some heads.
+struct QueryShare : PanelShare<TILE_QUERIES> {
+    static constexpr int RUNS = HEAD_CHUNKS / LANES;
+
+    __device__ static uint32_t place(const Shared &shared, int i, int run) {
+        return shared_address(shared.queries) + chunk_offset<TILE_QUERIES>(row(0), run * LANES + lane()) +
+               i * SIDE_BYTES<TILE_QUERIES / COUNT>;
+    }
+
+    __device__ static const bf16 *of_row(const WindowAttention &job, int batch_row) {
+        return job.queries.rows.plain + (int64_t)batch_row * job.queries.rows.width;
+    }
+
+    __device__ static void start(const WindowAttention &job, const Shared &shared, int batch_row) {
+        const uint4 *from = reinterpret_cast<const uint4 *>(of_row(job, batch_row)) + lane();
+#pragma unroll 1
+        for (int i = 0; i < COUNT && row(i) < job.layer.n_heads; i++)
+#pragma unroll
+            for (int run = 0; run < RUNS; run++)
+                start_copy(static_cast<float4 *>(__cvta_shared_to_generic(place(shared, i, run))),
+                           reinterpret_cast<const float4 *>(from + row(i) * HEAD_CHUNKS + run * LANES));
+    }
+
+    __device__ static void finish(const WindowAttention &job, const Shared &shared, int position) {
+        const WarpTurn turn(job.layer.rotation, position);
+        finish_copies();
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const uint32_t at = place(shared, i, RUNS - 1);
+            store_shared_piece(at, turn.turned_chunk(load_shared_piece(at), FIRST_TURNED / 8 + lane()));
+        }
+        fence_async_proxy();
+        sync_named(1, WARPGROUP);
+    }
+};
+
+__device__ void make_scores(SideTile::Scores &scores, const Ring &ring) {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+        const uint32_t queries = shared_address(ring.shared.queries[side]), keys = ring.keys(side);
+        barrier_wait(ring.full(side), ring.lap());
+        if (side == 0) {
+            SideTile::start_scores(scores, queries, keys);
+            continue;
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int dim = 0; dim < SIDE_WIDTH; dim += 16) {
+            const int offset = dim / PANEL * SideTile::PANEL_BYTES + dim % PANEL * sizeof(bf16);
+            wgmma_shared<TILE_KEYS, true>(scores, SideTile::describe(queries, offset),
+                                          SideTile::describe(keys, offset));
+        }
+        wgmma_commit();
+    }
+    wgmma_wait<0>();
+}
+
+__device__ void leave_weights(const SideTile &side, float2 inverse_totals, Stage &stage) {
+#pragma unroll
+    for (int i = 0; i < WEIGHT_PIECES; i++) {
+        const uint32_t *w = side.weights + 4 * i;
+        stage.weights[i][threadIdx.x] = {w[0], w[1], w[2], w[3]};
+    }
+    stage.factors[threadIdx.x] = {side.shrink[0], side.shrink[1], inverse_totals.x, inverse_totals.y};
+}
+
+// Returns the inverses of the totals.
+__device__ float2 fetch_weights(SideTile &side, const Stage &stage) {
+    const float4 factors = stage.factors[threadIdx.x % WARPGROUP];
+    if (__any_sync(WHOLE_WARP, factors.x != 1 || factors.y != 1))
+#pragma unroll
+        for (int i = 0; i < SIDE_WIDTH / 2; i++)
+            side.sums[i] *= i / 2 % 2 ? factors.y : factors.x;
+#pragma unroll
+    for (int i = 0; i < WEIGHT_PIECES; i++)
+        *reinterpret_cast<uint4 *>(side.weights + 4 * i) = stage.weights[i][threadIdx.x % WARPGROUP];
+    pin_operands(side.weights);
+    return {factors.z, factors.w};
+}
+
+__device__ void finish_side(SideTile &side, uint32_t empty) {
+    side.finish_sums();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+        barrier_arrive(empty);
+}
+
+// A lane has a pair of each chunk of a group, and leaves with one whole chunk.
+__device__ uint4 gather_chunk(const SideTile &side, int group, int half, float scale, uint32_t room) {
+    const auto pair = [&](int panel) {
+        const int i = panel * PANEL / 2 + swap_group_and_place(group, panel) * 4 + half * 2;
+        return pack_bf16(side.sums[i] * scale, side.sums[i + 1] * scale);
+    };
+    const auto place = [&](int row, int chunk) { return room + (row * 4 + (chunk ^ row / 2)) * 16; };
+    const int lane = threadIdx.x % 32;
+    store_matrices(place(lane % 8, lane / 8), pair(0), pair(1), pair(2), pair(3));
+    __syncwarp();
+    return load_shared_piece(place(lane / 4, lane % 4));
+}
+
+// `finish` is given each chunk and its number.
+template <class Finish>
+__device__ void store_side(const WindowAttention &job, const Ring &ring, int row, const SideTile &side,
+                           int first_group, float2 scales, Finish finish) {
+    uint4 chunks[SIDE_GROUPS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * SIDE_GROUPS; i++)
+        chunks[i / 2][i % 2] = gather_chunk(side, i / 2, i % 2, i % 2 ? scales.y : scales.x,
+                                            shared_address(ring.shared.results[threadIdx.x / 32][i % 2]));
+#pragma unroll
+    for (int i = 0; i < 2 * SIDE_GROUPS; i++) {
+        const int group = first_group + i / 2, chunk = group * SIDE_PANELS + threadIdx.x % 4;
+        const uint4 values = chunks[i / 2][i % 2];
+        job.store_result(row, tile_row(i % 2), chunk,
+                         group * PACKED_GROUP < FIRST_TURNED ? values : finish(values, chunk));
+    }
+}
+
+// Returns the inverses of the totals.
+__device__ float2 score_tiles(SideTile &side, Ring &ring, const RowKeys &keys) {
+    const int n_tiles = warp_uniform(keys.n_tiles());
+    float2 inverse_totals = {};
+    for (int tile = 0; tile < n_tiles; tile++, ring.n_tiles++) {
+        SideTile::Scores scores;
+        make_scores(scores, ring);
+        if (tile > 0)
+            barrier_arrive(ring.last().has_weights());
+        side.softmax(scores, -keys.keys_left(tile), SCORE_SCALE);
+        side.take_weights(scores, false);
+        if (tile == n_tiles - 1)
+            inverse_totals = {__fdividef(1, row_sum(side.total[0])), __fdividef(1, row_sum(side.total[1]))};
+        side.start_sums(ring.keys(0));
+        leave_weights(side, inverse_totals, ring.stage());
+        if (tile == n_tiles - 1)
+            barrier_arrive(ring.has_weights());
+        finish_side(side, ring.empty(0));
+    }
+    return inverse_totals;
+}
+
+__device__ void score_rows(const WindowAttention &job, Ring ring) {
+    QueryShare::start(job, ring.shared, blockIdx.x);
+    for (RowWalk walk(job); walk.has_row(); walk.advance()) {
+        const bool has_next = walk.next() < job.b.n_rows;
+        SideTile side(-1, 0, TILE_QUERIES); // to its mask, the keys that exist are those before 0
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            side.top[half] = job.sink_top(tile_row(half)), side.total[half] = threadIdx.x % 4 == 0;
+        QueryShare::finish(job, ring.shared, walk.keys.position);
+        if (has_next && threadIdx.x == 0)
+            prefetch_bytes(QueryShare::of_row(job, walk.next()),
+                           job.layer.n_heads * HEAD_WIDTH * sizeof(bf16));
+        const float2 inverse_totals = score_tiles(side, ring, walk.keys);
+        sync_named(1, WARPGROUP);
+        if (has_next)
+            QueryShare::start(job, ring.shared, walk.next());
+        store_side(job, ring, walk.row, side, 0, inverse_totals, [](uint4 values, int) { return values; });
+    }
+}
+
+__device__ void help_rows(const WindowAttention &job, Ring ring) {
+    for (RowWalk walk(job); walk.has_row(); walk.advance()) {
+        const WarpTurn back(job.layer.rotation, -walk.keys.position);
+        SideTile side(0, 0, TILE_QUERIES);
+        float2 inverse_totals = {};
+        for (int n_left = warp_uniform(walk.keys.n_tiles()); n_left > 0; n_left--, ring.n_tiles++) {
+            barrier_wait(ring.has_weights(), ring.lap());
+            inverse_totals = fetch_weights(side, ring.stage());
+            side.start_sums(ring.keys(1));
+            finish_side(side, ring.empty(1));
+        }
+        store_side(job, ring, walk.row, side, SIDE_GROUPS, inverse_totals,
+                   [&](uint4 values, int chunk) { return back.turned_chunk(values, chunk); });
+    }
+}
+
+__global__ __launch_bounds__(3 * WARPGROUP, 1) void window_wide(const __grid_constant__ WindowAttention job) {
+    extern __shared__ __align__(1024) char memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    if (threadIdx.x < 2)
+        Ring{shared, (int)threadIdx.x}.init_barriers();
+    __syncthreads();
+    let_next_start();
+    wait_for_previous();
+    const int role = warpgroup_index();
+    if (role == 0) {
+        grow_registers<SCORER_REGISTERS>();
+        score_rows(job, {shared});
+    } else if (role == 1) {
+        grow_registers<HELPER_REGISTERS>();
+        help_rows(job, {shared});
+    } else {
+        shrink_registers<FILLER_REGISTERS>();
+        fill_rows(job, {shared});
+    }
+}
+
+} // namespace
+
+void launch_window_wide(CudaDevice *d, const WindowAttention &job) {
+    launch(d, window_wide, {dim3(min_int(job.b.n_rows, d->n_sms)), 3 * WARPGROUP, sizeof(Shared)}, job);
+}
