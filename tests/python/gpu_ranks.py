@@ -4,6 +4,7 @@ Ranks round their partial sums, so the limit is twice the error that transformer
 """
 
 import json
+import re
 import signal
 
 import pytest
@@ -15,7 +16,7 @@ from gpu_engine import GPU_DRAFT, PROMPTS, SIZES, ask
 from judging import assert_within_twice
 from make_checkpoint import in_format, random_tensors, write_checkpoint
 from oracle import Oracle, read_tensors
-from ranking import break_rank, descendants, last_event, open_stream, serve_ranks
+from ranking import break_rank, descendants, last_event, open_stream, run, serve_ranks
 from replaying import replay, run_of
 from serving import serve, start
 from sharding import WHOLE_EXPERTS, Case, changed, divisible
@@ -151,3 +152,22 @@ def test_a_lost_rank_ends_the_group(build_dir, tmp_path, gpu, sent, cause):
         stream = open_stream(server)
         break_rank(server, descendants(server.process.pid), 1, sent)
         assert f"rank 1 {cause}" in last_event(stream)["error"]["message"]
+
+
+def test_ranks_that_share_a_card_share_its_memory(build_dir, tmp_path, gpu):
+    write(tmp_path, Case("llama", "bf16", 2))
+    command = (
+        build_dir / "kaon",
+        "bench",
+        "step",
+        tmp_path,
+        "--device",
+        gpu,
+        "--decode",
+        "1x8",
+        "--no-profile",
+    )
+    alone, group = (run(*command, "--gpu-memory-utilization", 0.5, "-tp", n).stderr for n in (1, 2))
+    whole, share = (float(re.search(r"cache: ([\d.]+) GiB", log)[1]) for log in (alone, group))
+    print(f"{whole} GiB alone, {share} GiB for each of two")
+    assert 0.9 * whole < share * (2 if "share a GPU" in group else 1) <= whole

@@ -48,6 +48,19 @@ def test_a_missing_library_or_mpirun_is_named_and_one_rank_needs_neither(kaon, f
         assert run(kaon, "run", fourfold, *ASK, "-tp", 1, env=os.environ | variables).returncode == 0
 
 
+def test_one_rank_of_several_is_timed_without_mpi(kaon, fourfold, tmp_path):
+    def state_and_output(*flags):
+        sizes = "--decode", "1x8", "--steps", 1, "--kv-cache-tokens", 64, "--max-model-len", 32
+        command = kaon, "bench", "step", fourfold, "--device", "cpu", "--no-profile", *sizes, *flags
+        done = run(*command, env=os.environ | {"PATH": tmp_path})
+        assert done.returncode == 0 and "decode, 1 x 8 tokens" in done.stdout, done.stderr
+        return float(re.search(r"([\d.]+) MiB of state", done.stderr)[1]), done.stdout
+
+    whole, _ = state_and_output()
+    share, output = state_and_output("-tp", 2, "--no-peers")
+    assert share == pytest.approx(whole / 2, abs=0.1) and "rank 0 of 2 with no peers" in output
+
+
 @full
 def test_what_mpirun_refuses_is_passed_on(kaon, fourfold):
     done = run(kaon, "run", fourfold, *ASK, "-tp", 2, env=os.environ | {"OMPI_MCA_rmaps": "unheard-of"})

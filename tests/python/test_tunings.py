@@ -9,6 +9,7 @@ from serving import PATIENCE_SECONDS
 from tiny_models import CONFIGS
 
 FLAGS = ("--fused-norms", "--expert-streams", "--one-launch-layers", "--one-launch-indexer")
+FLAGS += ("--one-launch-collectives",)
 ONLINE_FP8 = ("--online-quant-config", '{"global_quant_config": "ptpc_fp8"}')
 ON_THE_CPU = " on the CPU"
 
@@ -44,6 +45,7 @@ def reasons(done):
 )
 def test_on_says_why_it_has_no_effect(step, family, options, lacks):
     said = reasons(step(family, *options, *all_set_to("on")))
+    lacks += ("one-launch kernel that spans ranks",)
     wanted = [f": this {family} model has no {what}" if what else ON_THE_CPU for what in lacks]
     assert said == dict(zip(FLAGS, wanted, strict=True))
 
