@@ -232,7 +232,8 @@ int main(int argc, char **argv) {
     if (!job)
         return EXIT_FAILURE;
     kaon_error err;
-    bool has_joined = world_join((int32_t)json_integer_value(json_object_get(job, "ranks")), &err);
+    bool has_joined = world_join((int32_t)json_integer_value(json_object_get(job, "ranks")), &err) &&
+                      world_begin_downloads(&err);
     model_runner *r = has_joined ? open_job(argv[1], job, &err) : NULL;
     bool ok = r && replay_all(r, json_object_get(job, "runs"), &err);
     int32_t rank = world_get_place().rank;

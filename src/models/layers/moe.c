@@ -186,13 +186,13 @@ static void leave_latent_space(device *d, activation *out, column_run latent, co
     d->ops->linear(d, out, s->latent_input, block->from_latent, n_rows);
 }
 
-/* Leaves the shared expert's result, if it has its own, in s->shared_out. */
-static void finish_shared(device *d, activation *in, const moe_block *block, const moe_scratch *s,
-                          bool branches, int32_t n_rows) {
+/* Leaves the shared expert's result, if it has its own, in `out`. */
+static void finish_shared(device *d, activation *out, activation *in, const moe_block *block,
+                          const moe_scratch *s, bool branches, int32_t n_rows) {
     if (branches)
         d->ops->join_branch(d);
     else if (block->shared.gate_up)
-        ffn_forward(d, s->shared_out, in, &block->shared, &s->shared, n_rows);
+        ffn_forward(d, out, in, &block->shared, &s->shared, n_rows);
 }
 
 static void add_shared(device *d, activation *out, const moe_block *block, const moe_scratch *s,
@@ -202,12 +202,15 @@ static void add_shared(device *d, activation *out, const moe_block *block, const
         d->ops->add_rows(d, out, s->shared_out, gate.count ? &gate : NULL, n_rows);
 }
 
-/* The norm needs all ranks' latent. It follows the shared expert's result, so that one sum serves both.
- * Returns where it then is. */
-static column_run sum_beside_shared(device *d, column_run latent, const moe_scratch *s, int32_t n_rows) {
+/* The norm needs all ranks' latent. It follows the shared expert's result in s->shared_out, so that one sum
+ * serves both. Returns where it then is. */
+static column_run sum_beside_shared(device *d, column_run latent, activation *shared, const moe_scratch *s,
+                                    int32_t n_rows) {
     column_run summed = latent;
     if (s->shared_out) {
-        summed = (column_run){s->shared_out, s->shared_out->width - latent.count, latent.count};
+        summed = (column_run){s->shared_out, shared->width, latent.count};
+        d->ops->take_columns(d, summed.rows, FEED_PLAIN, 0, &(column_run){shared, 0, shared->width}, NULL,
+                             n_rows);
         d->ops->take_columns(d, summed.rows, FEED_PLAIN, summed.first, &latent, NULL, n_rows);
     }
     sum_over_ranks(d, summed.rows, n_rows);
@@ -219,21 +222,23 @@ void moe_forward(device *d, activation *out, activation *in, const moe_block *bl
     const device_ops *op = d->ops;
     int32_t n_rows = b->n_rows;
     bool branches = block->shared.gate_up && op->begin_branch && op->begin_branch(d, n_rows);
+    /* A product fills its rows, and those that are summed beside a latent are wider. */
+    activation *shared = block->to_latent && d->options.ranks ? out : s->shared_out;
     if (branches) {
-        ffn_forward(d, s->shared_out, in, &block->shared, &s->shared, n_rows);
+        ffn_forward(d, shared, in, &block->shared, &s->shared, n_rows);
         op->end_branch(d);
     }
     op->linear(d, s->logits, in, block->router, n_rows);
     if (!block->to_latent) {
         run_routed(d, out, in, block, s, b);
-        finish_shared(d, in, block, s, branches, n_rows);
+        finish_shared(d, shared, in, block, s, branches, n_rows);
     } else if (!d->options.ranks) {
         leave_latent_space(d, out, run_in_latent_space(d, in, block, s, b), block, s, n_rows);
-        finish_shared(d, in, block, s, branches, n_rows);
+        finish_shared(d, shared, in, block, s, branches, n_rows);
     } else {
         column_run latent = run_in_latent_space(d, in, block, s, b);
-        finish_shared(d, in, block, s, branches, n_rows);
-        leave_latent_space(d, out, sum_beside_shared(d, latent, s, n_rows), block, s, n_rows);
+        finish_shared(d, shared, in, block, s, branches, n_rows);
+        leave_latent_space(d, out, sum_beside_shared(d, latent, shared, s, n_rows), block, s, n_rows);
     }
     add_shared(d, out, block, s, n_rows);
     if (!block->to_latent)
