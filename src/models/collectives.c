@@ -27,9 +27,8 @@ void sum_over_ranks(device *d, activation *rows, int32_t n_rows) {
 activation *bind_band(binder *b, rows_kind kind, int32_t max_rows, int32_t whole_width) {
     if (b->place.n_ranks <= 1)
         return NULL;
-    int32_t width = band_width(b->place, whole_width);
-    prepare(b, max_rows, b->place.n_ranks * width);
-    return bind_rows(b, kind, max_rows, width);
+    prepare(b, max_rows, b->place.n_ranks * band_width(b->place, whole_width));
+    return bind_rows(b, kind, max_rows, shard_of(b->place, IN_BANDS, whole_width).count);
 }
 
 void bind_join(binder *b, collective_kind kind, int32_t whole_width) {
@@ -48,8 +47,10 @@ void bind_search(binder *b, int32_t top_k) {
 void linear_joined(device *d, activation *out, activation *band, activation *in, const matrix *w,
                    int32_t n_rows) {
     d->ops->linear(d, band ? band : out, in, w, n_rows);
-    if (band)
-        d->ops->join_ranks(d, out, band, band->width, n_rows);
+    if (!band)
+        return;
+    rank_place place = {.n_ranks = d->options.ranks->n_ranks};
+    d->ops->join_ranks(d, out, band, band_width(place, out->width), n_rows);
 }
 
 token_table bind_token_table(binder *b, weight_role role, const char *module, int32_t vocab_size,

@@ -22,7 +22,8 @@ bool cpu_prepare_collective(device *d, int32_t max_rows, int32_t width, kaon_err
 static float *pack_rows(device *d, const activation *rows, int32_t width, int32_t n_rows) {
     float *packed = (float *)as_cpu(d)->shared.data;
     for (int32_t row = 0; row < n_rows; row++)
-        memcpy(packed + (int64_t)row * width, row_of(rows, row), (size_t)width * sizeof *packed);
+        memcpy(packed + (int64_t)row * width, row_of(rows, row),
+               (size_t)min_int(width, rows->width) * sizeof *packed);
     return packed;
 }
 
@@ -54,7 +55,7 @@ void cpu_sum_ranks(device *d, activation *rows, int32_t n_rows) {
 
 void cpu_join_ranks(device *d, activation *out, activation *own, int32_t width, int32_t n_rows) {
     rank_group *g = d->options.ranks;
-    assert(width <= own->width && scratch_bytes(g, n_rows, g->n_ranks * width) <= as_cpu(d)->shared.bytes);
+    assert(scratch_bytes(g, n_rows, g->n_ranks * width) <= as_cpu(d)->shared.bytes);
     int64_t n_values = (int64_t)n_rows * width;
     float *packed = pack_rows(d, own, width, n_rows), *all = packed + n_values;
     g->gather(g, all, packed, n_values * (int64_t)sizeof *packed);

@@ -71,7 +71,8 @@ void join_wave(CudaDevice *d, const CudaRows &out, CudaRows own, int width, int 
     CudaRows packed = {{holds_floats(&out) ? ROWS_SCORES : ROWS_PLAIN, n_rows, width}};
     packed.plain = static_cast<bf16 *>(place);
     packed.sums = static_cast<float *>(place);
-    copy_columns(d, all_columns(&packed), FEED_PLAIN, {&own, 0, width}, n_rows);
+    const int n_own = min_int(width, own.width); // the last ranks may have less
+    copy_columns(d, {&packed, 0, n_own}, FEED_PLAIN, {&own, 0, n_own}, n_rows);
     gather_ranks(d, g, d->scratch, place, bytes);
     const bool is_ragged = (band_bytes | out_bytes) % sizeof(uint4);
     (is_ragged ? lay_out_in<uint16_t>

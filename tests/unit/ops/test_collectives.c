@@ -67,7 +67,7 @@ static void sum(void *context, device *d, int rank) {
 
 static void join(void *context, device *d, int rank) {
     const collective_job *job = context;
-    d->ops->join_ranks(d, job->joined[rank], job->own[rank], job->own[rank]->width, job->n_rows);
+    d->ops->join_ranks(d, job->joined[rank], job->own[rank], job->own[0]->width, job->n_rows);
 }
 
 /* The order is the contract, so the reference is in FP32 and must be met bit for bit. */
@@ -136,6 +136,24 @@ static void joins_drop_the_padding(void **state) {
         join_into(c, ROWS_PLAIN, c->n_ranks * c->width - 1);
         join_into(c, ROWS_SCORES, ceil_div(c->width, 2));
     }
+}
+
+static void the_last_rank_may_have_fewer_columns(void **state) {
+    (void)state;
+    enum { N_LAST = 45 };
+    const collective_case c = {2, 5, 128, ROWS_PRODUCT};
+    collective_job job;
+    thread_ranks *t = open_case(&job, &c, c.n_ranks * c.width);
+    float last[MAX_ROWS][N_LAST];
+    for (int64_t row = 0; row < MAX_ROWS; row++)
+        memcpy(last[row], job.values[1] + row * c.width, sizeof *last);
+    job.own[1] = new_rows(rank_device(t, 1), c.kind, MAX_ROWS, N_LAST, *last);
+    for (int rank = 0; rank < c.n_ranks; rank++)
+        job.joined[rank] = new_rows(rank_device(t, rank), ROWS_PLAIN, MAX_ROWS, c.width + N_LAST, NULL);
+    run_on_ranks(t, join, &job);
+    for (int rank = 0; rank < c.n_ranks; rank++)
+        check_join(&job, &c, rank_device(t, rank), rank);
+    close_case(t, &job);
 }
 
 /* These are 75 MiB. */
@@ -251,6 +269,7 @@ int main(int argc, char **argv) {
     harness_init(argc, argv);
     const struct CMUnitTest tests[] = {cmocka_unit_test(sums_go_by_rising_rank),
                                        cmocka_unit_test(joins_drop_the_padding),
+                                       cmocka_unit_test(the_last_rank_may_have_fewer_columns),
                                        cmocka_unit_test(cuda_many_rows_are_joined_in_waves),
                                        cmocka_unit_test(cuda_graphs_pause_for_the_host),
                                        cmocka_unit_test(cuda_graphs_hold_nccl_in_a_world_of_one),
