@@ -1,6 +1,7 @@
 """On the GPU, no way of running a request moves its log-probabilities further than BF16 moves transformers'.
 
 Kernels and their order of sums depend on a step's rows, so only runs of the same steps are equal to the bit.
+For DeepSeek-V4.1, which transformers lacks, the measure is how far our CPU's roundings move the oracle's.
 """
 
 import json
@@ -12,8 +13,12 @@ from cache_checks import HOST_TIER, cached_tokens, from_host, reset
 from compare_logprobs import Scored, random_prompts
 from drafting import COIN, SCHEDULED, write_drafting, write_dspark
 from evaluating import evaluate
+from make_checkpoint import read_token_classes
+from model_configs import is_deepseek
 from oracle import Oracle, read_tensors
+from oracle_deepseek import DeepseekOracle
 from quantising import online
+from replaying import replay, run_of
 from serving import serve
 from tiny_models import FAMILIES_WITH_EXPERTS, VOCAB
 from trained_checks import steps_by_accepted
@@ -27,6 +32,10 @@ SIZES += ["--kv-cache-tokens", 4096, "--max-num-batched-tokens", 512]
 GPU_DRAFT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 
+def scores_of(logits, tokens):
+    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+
+
 class Family:
     def __init__(self, build_dir, folder, device, name):
         self.name, self._command = name, (build_dir, folder, "--device", device, *SIZES)
@@ -37,7 +46,15 @@ class Family:
             config["index_topk"] = 160
             (folder / "config.json").write_text(json.dumps(config))
         model = config, read_tensors(folder)
-        self._oracles = Oracle(*model), Oracle(*model, torch.bfloat16, "bf16", "fp8")
+        if is_deepseek(config):
+            oracle = DeepseekOracle(*model, read_token_classes(folder))
+            self._scorers = (
+                lambda tokens: scores_of(oracle.logits(tokens), tokens),
+                lambda tokens: scores_of(replay(build_dir, folder, [run_of(tokens)])[0].logits, tokens),
+            )
+        else:
+            oracles = Oracle(*model), Oracle(*model, torch.bfloat16, "bf16", "fp8")
+            self._scorers = [lambda tokens, oracle=oracle: oracle.score(tokens)[0] for oracle in oracles]
 
     @contextmanager
     def serve(self, *flags):
@@ -47,8 +64,8 @@ class Family:
     def judge(self, label, results):
         ours = torch.tensor([value for result in results for value in result.logprobs])
         exact, rounded = (
-            torch.cat([oracle.score(result.tokens)[0][result.n_prompt - 1 :] for result in results])
-            for oracle in self._oracles
+            torch.cat([score(result.tokens)[result.n_prompt - 1 :] for result in results])
+            for score in self._scorers
         )
         # A few flipped choices would decide the mean.
         error, yardstick = ((values - exact).abs().quantile(0.8) for values in (ours, rounded))
@@ -56,7 +73,7 @@ class Family:
         assert error <= 2 * yardstick
 
 
-@pytest.fixture(params=FAMILIES_WITH_EXPERTS)
+@pytest.fixture(params=[*FAMILIES_WITH_EXPERTS, "deepseek_v41-gpu"])
 def family(request, build_dir, tmp_path, gpu):
     return Family(build_dir, tmp_path, gpu, request.param)
 
@@ -80,6 +97,7 @@ def test_batched_in_chunks_and_preempted(family):
 @pytest.mark.parametrize("k", [2, 7])
 def test_with_drafts(family, k):
     schedule = SCHEDULED if k == 7 and "dspark" in family.drafter else ()
+    k = min(k, 5) if family.name.startswith("deepseek") else k
     with family.serve(*family.drafter, "--num-speculative-tokens", k, *schedule) as server:
         results, _ = ask(server, PROMPTS)
         assert all(steps_by_accepted(server)[:3]), "drafts must both stand and fall"
