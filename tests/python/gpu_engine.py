@@ -41,10 +41,16 @@ class Family:
         self.name, self._command = name, (build_dir, folder, "--device", device, *SIZES)
         self.drafter = write_drafting(folder, name, "mxfp4", **GPU_DRAFT)
         config = json.loads((folder / "config.json").read_text())
+        # Among fewer choices, one that a rounding flips would move a row as far as a wrong cache does.
         if "index_topk" in config:
-            # Among fewer keys, one that a rounding flips would move a row as far as a wrong cache does.
             config["index_topk"] = 160
-            (folder / "config.json").write_text(json.dumps(config))
+        if is_deepseek(config):
+            config["text_config"] |= {
+                "index_topk": 160,
+                "candidate_topk_blocks": 30,
+                "num_experts_per_tok": 8,
+            }
+        (folder / "config.json").write_text(json.dumps(config))
         model = config, read_tensors(folder)
         if is_deepseek(config):
             oracle = DeepseekOracle(*model, read_token_classes(folder))
