@@ -49,13 +49,20 @@ bool result_write(const char *folder, const char *kind, const char *name, json_t
     return ok;
 }
 
-void result_forget_failure(const char *folder, const char *name, bool of_eval) {
+bool result_has_failure(const char *folder, const char *name, bool of_eval) {
     char *path = result_path(folder, "failed", name);
     result_run run = {0};
     kaon_error absent;
-    if (results_read(&run, path, &absent) && run.n_failures && run.failures->of_eval == of_eval)
-        unlink(path);
+    bool found = results_read(&run, path, &absent) && run.n_failures && run.failures->of_eval == of_eval;
     results_free(&run);
+    free(path);
+    return found;
+}
+
+void result_forget_failure(const char *folder, const char *name, bool of_eval) {
+    char *path = result_path(folder, "failed", name);
+    if (result_has_failure(folder, name, of_eval))
+        unlink(path);
     free(path);
 }
 

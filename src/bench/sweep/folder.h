@@ -21,5 +21,6 @@ char *logs_path(const char *folder, const char *name);
 bool result_write(const char *folder, const char *kind, const char *name, json_t *record, kaon_error *err);
 /* Makes a file among the logs the raw result. */
 bool result_adopt_raw(const char *folder, const char *name, const char *file, kaon_error *err);
+bool result_has_failure(const char *folder, const char *name, bool of_eval);
 /* A failure of the point's other stage still holds, and stays. */
 void result_forget_failure(const char *folder, const char *name, bool of_eval);

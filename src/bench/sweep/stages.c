@@ -248,9 +248,11 @@ static bool run_stage(stage s, const char *name, bool (*run)(stage *, kaon_error
     unlink(s.server_log);
     unlink(s.client_log);
     bool ok = folder_create(s.logs, err) && run(&s, err);
+    /* A point keeps one failure, and its load's comes first. */
+    bool yields = run == run_eval && result_has_failure(s.options->folder, s.job->name, false);
     if (ok)
         result_forget_failure(s.options->folder, s.job->name, run == run_eval);
-    else if (!interruption())
+    else if (!interruption() && !yields)
         save_failure(&s, err);
     target_close(&s.server);
     json_decref(s.commands);
