@@ -104,6 +104,7 @@ __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_con
     __shared__ __align__(16) float weights[TILE][N_STREAM_WEIGHTS], of_warps[WARPS][TILE][STRIDE];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int column = blockIdx.x * BAND + warp * 16 + lane % 4 * 4;
+    const RowSpot first_update = p.update.spot(0, column);
     let_next_start();
     Projection projection;
     if constexpr (PROJECTS)
@@ -129,8 +130,7 @@ __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_con
 #pragma unroll
         for (int half = 0; half < 2; half++)
             if (p.updates && exists(half))
-                update[half] = round_to_bf16(
-                    RowSpot::Load<1, 4>(p.update.spot(first + lane / 4 + 8 * half, column)).finish());
+                update[half] = p.update.load4<4>(p.update.below(first_update, first + lane / 4 + 8 * half));
         if (loads_weights)
             reinterpret_cast<float4 *>(weights)[threadIdx.x] = loaded;
         // With an update, no block uses the carried weights.

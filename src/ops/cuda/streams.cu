@@ -24,27 +24,36 @@ __global__ void copy_to_streams(bf16 *values, float *weights, const bf16 *in, in
         *reinterpret_cast<float4 *>(weights + row * N_STREAM_WEIGHTS + CARRIED) = {1, 0, 0, 0};
 }
 
-// The matrix is kept as m[j][k] * of_rows[j] * of_columns[k], which shortens each round.
-__device__ void balance(float (&m)[N_STREAMS][N_STREAMS], const stream_site &site) {
-    float of_rows[N_STREAMS] = {1, 1, 1, 1}, of_columns[N_STREAMS] = {1, 1, 1, 1};
-    const auto divide = [&](float(&own)[N_STREAMS], const float(&other)[N_STREAMS], bool by_columns) {
+// What the matrix's rows, or its columns, have been divided by so far.
+struct Divisors {
+    float values[N_STREAMS] = {1, 1, 1, 1}, inverses[N_STREAMS] = {1, 1, 1, 1};
+
+    template <bool OF_COLUMNS>
+    __device__ void divide(const float (&m)[N_STREAMS][N_STREAMS], const Divisors &other, float eps) {
 #pragma unroll
         for (int line = 0; line < N_STREAMS; line++) {
-            float sum = 0;
+            values[line] *= eps;
 #pragma unroll
             for (int i = 0; i < N_STREAMS; i++)
-                sum += other[i] * (by_columns ? m[i][line] : m[line][i]);
-            own[line] = __fdividef(own[line], own[line] * sum + site.eps);
+                values[line] += other.inverses[i] * (OF_COLUMNS ? m[i][line] : m[line][i]);
+            asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverses[line]) : "f"(values[line]));
         }
-    };
-    for (int round = 0; round < site.n_rounds; round++) {
-        if (round > 0)
-            divide(of_rows, of_columns, false);
-        divide(of_columns, of_rows, true);
+    }
+};
+
+// Sinkhorn's iteration. The step waits for it, so the matrix itself is divided only at the end.
+__device__ void balance(float (&m)[N_STREAMS][N_STREAMS], const stream_site &site) {
+    Divisors rows, columns;
+    if (site.n_rounds > 0)
+        columns.divide<true>(m, rows, site.eps);
+#pragma unroll 1
+    for (int round = 1; round < site.n_rounds; round++) {
+        rows.divide<false>(m, columns, site.eps);
+        columns.divide<true>(m, rows, site.eps);
     }
 #pragma unroll
     for (int i = 0; i < N_STREAMS * N_STREAMS; i++)
-        m[i / N_STREAMS][i % N_STREAMS] *= of_rows[i / N_STREAMS] * of_columns[i % N_STREAMS];
+        m[i / N_STREAMS][i % N_STREAMS] *= rows.inverses[i / N_STREAMS] * columns.inverses[i % N_STREAMS];
 }
 
 // A warp's; lane i has logit i.

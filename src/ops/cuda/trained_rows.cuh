@@ -15,8 +15,16 @@ struct TrainedReader {
     // May be found before wait_for_previous.
     __device__ RowSpot spot(int row, int column) const { return {rows, row, first + column}; }
 
+    // Cheaper than finding a spot anew.
+    __device__ RowSpot below(RowSpot at, int n_rows) const {
+        at.at = static_cast<const char *>(at.at) +
+                (int64_t)n_rows * rows.width * (at.n_parts ? sizeof(float) : sizeof(bf16));
+        return at;
+    }
+
+    template <int PARTS_AT_ONCE = 8>
     __device__ float4 load4(const RowSpot &at) const {
-        const float4 v = RowSpot::Load<1, 8>(at).finish();
+        const float4 v = RowSpot::Load<1, PARTS_AT_ONCE>(at).finish();
         return rounds ? round_to_bf16(v) : v;
     }
 };
