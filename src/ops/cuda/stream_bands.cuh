@@ -2,6 +2,7 @@
 // tiles of 16 rows. It adds the last update, writes the streams' weighted sum, and leaves the band's part of
 // each sum that needs the whole row.
 #pragma once
+#include "ops/cuda/hopper.cuh"
 #include "ops/cuda/lane_sums.cuh"
 #include "ops/cuda/trained_rows.cuh"
 
@@ -97,6 +98,18 @@ __device__ inline float2 pass_over_row(const Pass &p, uint2 (&x)[N_STREAMS], flo
     return {squares, dot(sum, sum)};
 }
 
+// With two blocks on an SM, too little would be on its way from memory.
+__device__ inline void prefetch_tile(const Pass &p, int first_row) {
+    const int64_t row = first_row + threadIdx.x / 2 % TILE;
+    const int column = blockIdx.x * BAND + threadIdx.x % 2 * (BAND / 2), stream = threadIdx.x / (2 * TILE);
+    if (row >= p.end_row || column >= p.width)
+        return;
+    if (stream < N_STREAMS)
+        prefetch_line(p.values + (row * N_STREAMS + stream) * p.width + column);
+    else if (stream == N_STREAMS && p.updates)
+        prefetch_line(p.update.rows.plain + row * p.width + column);
+}
+
 // A thread has four columns of rows lane / 4 and 8 more, as the tensor cores take them.
 template <bool PROJECTS>
 __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_constant__ Pass p) {
@@ -118,7 +131,6 @@ __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_con
         const bool loads_weights = threadIdx.x * 4 < n_rows * N_STREAM_WEIGHTS;
         const float4 loaded = loads_weights ? __ldcg(own_weights) : float4{};
         uint2 x[2][N_STREAMS] = {};
-        float4 update[2] = {};
         const auto exists = [&](int half) { return lane / 4 + 8 * half < n_rows && column < p.width; };
 #pragma unroll
         for (int i = 0; i < 2 * N_STREAMS; i++) {
@@ -127,10 +139,16 @@ __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_con
                 x[i / N_STREAMS][i % N_STREAMS] = __ldcg(reinterpret_cast<const uint2 *>(
                     p.values + (row * N_STREAMS + i % N_STREAMS) * p.width + column));
         }
+        // Plain rows have a way of their own, on which the second load does not wait for the first.
+        uint2 update[2] = {};
 #pragma unroll
-        for (int half = 0; half < 2; half++)
+        for (int half = 0; half < 2; half++) {
+            const RowSpot spot = p.update.below(first_update, first + lane / 4 + 8 * half);
             if (p.updates && exists(half))
-                update[half] = p.update.load4<4>(p.update.below(first_update, first + lane / 4 + 8 * half));
+                update[half] = spot.n_parts ? pack_bf16(RowSpot::Load<1, 4>(spot).finish())
+                                            : __ldcg(static_cast<const uint2 *>(spot.at));
+        }
+        prefetch_tile(p, first + gridDim.y * TILE);
         if (loads_weights)
             reinterpret_cast<float4 *>(weights)[threadIdx.x] = loaded;
         // With an update, no block uses the carried weights.
@@ -140,9 +158,9 @@ __global__ __launch_bounds__(THREADS, 2) void pass_over_streams(const __grid_con
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int i = lane / 4 + 8 * half;
-            const float2 squares =
-                exists(half) ? pass_over_row(p, x[half], update[half], weights[i], first + i, column)
-                             : float2{};
+            const float2 squares = exists(half) ? pass_over_row(p, x[half], unpack_bf16(update[half]),
+                                                                weights[i], first + i, column)
+                                                : float2{};
             const float sum = sum_over_lanes(trade(squares.x, squares.y, lane, 1), 2, 2);
             if (lane % 4 < 2)
                 of_warps[warp][i][STREAM_SQUARES + lane % 4] = sum;

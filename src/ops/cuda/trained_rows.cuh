@@ -22,9 +22,8 @@ struct TrainedReader {
         return at;
     }
 
-    template <int PARTS_AT_ONCE = 8>
     __device__ float4 load4(const RowSpot &at) const {
-        const float4 v = RowSpot::Load<1, PARTS_AT_ONCE>(at).finish();
+        const float4 v = RowSpot::Load<1, 8>(at).finish();
         return rounds ? round_to_bf16(v) : v;
     }
 };
