@@ -1,8 +1,10 @@
-/* drive_time_experts [--profile] SHAPE:FORMAT... ROWS...
+/* drive_time_experts [--profile] [--route] SHAPE:FORMAT... ROWS...
  * Times run_experts on a GPU, with random weights and evenly random routes.
- *     SHAPE      k3, kimi-linear, qwen3.5 (35B-A3B) or glm
+ *     SHAPE      k3, kimi-linear, qwen3.5 (35B-A3B), glm, v4.1 or v4.1-draft; or one rank's share of v4.1:
+ *                v4.1-tp2, v4.1-tp4, v4.1-tp8 or v4.1-ep8
  *     FORMAT     bf16, fp8, ptpc or mxfp4
  *     --profile  also prints each kernel's time, and the rate of the grouped products alone
+ *     --route    times route_and_run, on logits that choose the same experts
  * It counts the FLOPs of real routes alone, and the bytes of the experts touched. */
 #include "base/clock.h"
 #include "base/memory.h"
@@ -19,12 +21,20 @@ typedef struct {
     const char *name;
     int32_t n_experts, n_chosen, width, hidden;
     gated_unit unit;
+    bool is_v41; /* it routes, weighs and rounds as DeepSeek-V4.1 */
+    int32_t n_absent;
 } shape;
 
-static const shape shapes[] = {{"k3", 896, 16, 3584, 3072, {UNIT_SITU, 4, 25}},
-                               {"kimi-linear", 256, 8, 2304, 1024, {.kind = UNIT_SWIGLU}},
-                               {"qwen3.5", 256, 8, 2048, 512, {.kind = UNIT_SWIGLU}},
-                               {"glm", 256, 8, 6144, 2048, {.kind = UNIT_SWIGLU}}};
+static const shape shapes[] = {{"k3", 896, 16, 3584, 3072, .unit = {UNIT_SITU, 4, 25}},
+                               {"kimi-linear", 256, 8, 2304, 1024, .unit = {.kind = UNIT_SWIGLU}},
+                               {"qwen3.5", 256, 8, 2048, 512, .unit = {.kind = UNIT_SWIGLU}},
+                               {"glm", 256, 8, 6144, 2048, .unit = {.kind = UNIT_SWIGLU}},
+                               {"v4.1", 384, 6, 5120, 2304, {UNIT_CLAMPED, 10, 10}, true, 0},
+                               {"v4.1-draft", 128, 3, 5120, 2304, {UNIT_CLAMPED, 10, 10}, true, 0},
+                               {"v4.1-tp2", 384, 6, 5120, 1152, {UNIT_CLAMPED, 10, 10}, true, 0},
+                               {"v4.1-tp4", 384, 6, 5120, 576, {UNIT_CLAMPED, 10, 10}, true, 0},
+                               {"v4.1-tp8", 384, 6, 5120, 288, {UNIT_CLAMPED, 10, 10}, true, 0},
+                               {"v4.1-ep8", 384, 6, 5120, 2304, {UNIT_CLAMPED, 10, 10}, true, 336}};
 
 static const struct {
     const char *name;
@@ -41,7 +51,9 @@ typedef struct {
     activation *in, *out, *embedded;
     rms_norm norm;
     routes chosen[ROUTE_SETS];
-    int32_t *host_experts; /* [ROUTE_SETS][max_rows][n_chosen] */
+    int32_t *host_experts;          /* [ROUTE_SETS][max_rows][n_chosen] */
+    activation *logits[ROUTE_SETS]; /* NULL unless it routes */
+    batch step;
 } bench;
 
 static kaon_error failure = {.message = "the GPU's memory is short"};
@@ -76,14 +88,14 @@ static float *upload_ones(device *d, int64_t count) {
     return copy;
 }
 
-static const expert_matrices *load(bench *b, matrix_part part, int n_parts, int32_t rows, int32_t cols) {
-    int32_t count = b->layer.n_experts * n_parts;
+static const expert_matrices *load(bench *b, matrix_part part, int32_t n_held, int n_parts, int32_t rows,
+                                   int32_t cols) {
+    int32_t count = n_held * n_parts;
     matrix_part *parts = xcalloc((size_t)count, sizeof *parts);
     part.rows = rows;
     for (int32_t i = 0; i < count; i++)
         parts[i] = part;
-    const expert_matrices *w =
-        b->d->ops->load_experts(b->d, parts, b->layer.n_experts, n_parts, cols, &failure);
+    const expert_matrices *w = b->d->ops->load_experts(b->d, parts, n_held, n_parts, cols, &failure);
     free(parts);
     require(w);
     b->expert_bytes += n_parts * loaded_bytes(&part, cols);
@@ -112,6 +124,25 @@ static void make_routes(bench *b, int64_t max_rows) {
         b->chosen[set] = (routes){experts + set * n_routes, weights};
 }
 
+/* All rows are one sequence's. */
+static void make_logits(bench *b, int32_t max_rows) {
+    device *d = b->d;
+    int64_t n = b->layer.n_experts, k = b->layer.n_chosen;
+    float *values = xcalloc((size_t)(max_rows * n), sizeof *values);
+    b->step.row_seqs = upload(d, values, max_rows);
+    b->step.seqs = upload(d, &(step_seq){0}, sizeof(step_seq) / 4);
+    for (int set = 0; set < ROUTE_SETS; set++) {
+        for (int64_t i = 0; i < max_rows * n; i++)
+            values[i] = unit_float(mix64((uint64_t)i));
+        for (int64_t i = 0; i < max_rows * k; i++)
+            values[i / k * n + b->host_experts[set * k * max_rows + i]] += 1;
+        b->logits[set] = d->ops->new_activation(d, ROWS_SCORES, max_rows, (int32_t)n);
+        require(b->logits[set]);
+        d->ops->write_rows(d, b->logits[set], values, max_rows);
+    }
+    free(values);
+}
+
 /* Random rows, made on the device. */
 static void make_rows(bench *b, int32_t max_rows, int32_t width) {
     device *d = b->d;
@@ -130,35 +161,58 @@ static void make_rows(bench *b, int32_t max_rows, int32_t width) {
 }
 
 static bench open_bench(const shape *s, matrix_part part, int32_t max_rows) {
-    device_options options = {
-        .max_rows = max_rows, .max_seqs = 1, .quantises_inputs = part.online != UNSCALED};
+    device_options options = {.max_rows = max_rows,
+                              .max_seqs = 1,
+                              .quantises_inputs = part.online != UNSCALED,
+                              .rounds_as_trained = s->is_v41};
     bench b = {.d = device_open(DEVICE_CUDA, &options, &failure),
-               .layer = {.n_experts = s->n_experts, .n_chosen = s->n_chosen, .unit = s->unit}};
+               .layer = {.n_experts = s->n_experts,
+                         .n_chosen = s->n_chosen,
+                         .root_softplus = s->is_v41,
+                         .weighs_hidden = s->is_v41,
+                         .renormalises = true,
+                         .scale = 1,
+                         .unit = s->unit}};
     require(b.d);
-    b.layer.gate_up = load(&b, part, 2, s->hidden, s->width);
-    b.layer.down = load(&b, part, 1, s->width, s->hidden);
+    b.layer.gate_up = load(&b, part, s->n_experts - s->n_absent, 2, s->hidden, s->width);
+    b.layer.down = load(&b, part, s->n_experts - s->n_absent, 1, s->width, s->hidden);
     require(b.d->ops->prepare_mixture(b.d, &b.layer, &failure));
     make_rows(&b, max_rows, s->width);
     make_routes(&b, max_rows);
     return b;
 }
 
-static double mean_touched(const bench *b, int32_t n_rows, int n_calls) {
-    int64_t n_touched = 0, k = b->layer.n_chosen;
+typedef struct {
+    double routes, experts;
+} call_counts;
+
+/* For the mean call, of the experts that are held. */
+static call_counts count_held(const bench *b, int32_t n_rows, int n_calls) {
+    call_counts total = {0};
+    int64_t k = b->layer.n_chosen;
     for (int set = 0; set < n_calls; set++) {
         const int32_t *experts = b->host_experts + set * k * b->in->max_rows;
         bool seen[MAX_EXPERTS] = {0};
         for (int64_t i = 0; i < n_rows * k; i++) {
-            n_touched += !seen[experts[i]];
+            if (experts[i] >= b->layer.down->count)
+                continue;
+            total.routes++;
+            total.experts += !seen[experts[i]];
             seen[experts[i]] = true;
         }
     }
-    return (double)n_touched / n_calls;
+    return (call_counts){total.routes / n_calls, total.experts / n_calls};
 }
 
 static void run_calls(const bench *b, int32_t n_rows, int n_calls) {
-    for (int set = 0; set < n_calls; set++)
-        b->d->ops->run_experts(b->d, b->out, b->in, &b->chosen[set], &b->layer, n_rows);
+    batch step = b->step;
+    step.n_rows = n_rows;
+    for (int set = 0; set < n_calls; set++) {
+        if (b->logits[set])
+            b->d->ops->route_and_run(b->d, b->out, b->in, b->chosen, b->logits[set], &b->layer, &step);
+        else
+            b->d->ops->run_experts(b->d, b->out, b->in, &b->chosen[set], &b->layer, n_rows);
+    }
 }
 
 static void print_profile(device *d, void *graph, int n_calls, double flops) {
@@ -191,10 +245,10 @@ static void time_rows(const bench *b, const char *name, int32_t n_rows, bool pro
     started = finish(d);
     d->ops->replay(d, graph);
     double seconds = (finish(d) - started) / n_calls;
-    double flops = 6.0 * n_rows * b->layer.n_chosen * b->layer.down->rows * b->layer.down->cols;
+    call_counts held = count_held(b, n_rows, n_calls);
+    double flops = 6.0 * held.routes * b->layer.down->rows * b->layer.down->cols;
     printf("%-17s %5d rows %9.1f us %6.1f TFLOP/s %6.0f GB/s\n", name, n_rows, seconds * 1e6,
-           flops / seconds / 1e12,
-           mean_touched(b, n_rows, n_calls) * (double)b->expert_bytes / seconds / 1e9);
+           flops / seconds / 1e12, held.experts * (double)b->expert_bytes / seconds / 1e9);
     if (profiles)
         print_profile(d, graph, n_calls, flops);
 }
@@ -215,22 +269,25 @@ static bench open_named(const char *name, int32_t max_rows) {
         if (strcmp(name, known) == 0)
             return open_bench(s, formats[i % COUNT_OF(formats)].part, max_rows);
     }
-    fprintf(stderr, "\"%s\" is not k3, kimi-linear, qwen3.5 or glm, a colon, and bf16, fp8, ptpc or mxfp4\n",
+    fprintf(stderr, "\"%s\" is not a shape such as k3 or v4.1, a colon, and bf16, fp8, ptpc or mxfp4\n",
             name);
     exit(1);
 }
 
 int main(int argc, char **argv) {
     bool profiles = argc > 1 && strcmp(argv[1], "--profile") == 0;
-    int first_name = 1 + profiles, first_count = first_name, max_rows = 0;
+    bool routes_too = argc > 1 + profiles && strcmp(argv[1 + profiles], "--route") == 0;
+    int first_name = 1 + profiles + routes_too, first_count = first_name, max_rows = 0;
     while (first_count < argc && strchr(argv[first_count], ':'))
         first_count++;
     require((first_name < first_count && first_count < argc) ||
-            refuse(&failure, "usage: drive_time_experts [--profile] SHAPE:FORMAT... ROWS..."));
+            refuse(&failure, "usage: drive_time_experts [--profile] [--route] SHAPE:FORMAT... ROWS..."));
     for (int i = first_count; i < argc; i++)
         max_rows = max_int(max_rows, row_count(argv[i]));
     for (int name = first_name; name < first_count; name++) {
         bench b = open_named(argv[name], max_rows);
+        if (routes_too)
+            make_logits(&b, max_rows);
         for (int i = first_count; i < argc; i++)
             time_rows(&b, argv[name], row_count(argv[i]), profiles);
         fflush(stdout);
