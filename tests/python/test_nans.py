@@ -1,7 +1,5 @@
 """In every family, a token whose embedding is NaN fails the requests that run it, and leaves no trace."""
 
-import math
-import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -13,27 +11,11 @@ from drafting import FAVOURITES, rig_drafter
 from make_checkpoint import random_tensors, write_checkpoint
 from matrices import quick_and_full
 from ranking import serve_ranks
-from safetensors.torch import load_file
 from scripted import COMPLETIONS
 from serving import serve
 from sharding import divisible
+from tainting import CLEAN, POISON, SMALL, assert_fails, held, poison, tainted_at
 from tiny_models import write_tiny
-
-POISON = 900
-SMALL = "--max-model-len", 512, "--max-num-seqs", 4, "--kv-cache-tokens", 1024
-CLEAN = random.Random(0).choices(range(100, POISON), k=200)
-
-
-def tainted_at(position, length=None):
-    return [*CLEAN[:position], POISON, *CLEAN[position + 1 : length]]
-
-
-def poison(folder, config, token):
-    tensors = {key: t for path in folder.glob("*.safetensors") for key, t in load_file(path).items()}
-    table = next(key for key in tensors if key.endswith("embed_tokens.weight") or key == "embed.weight")
-    poisoned = tensors[table].clone()
-    poisoned[token] = math.nan
-    write_checkpoint(folder, config, tensors | {table: poisoned}, replacing=tensors)
 
 
 @contextmanager
@@ -81,16 +63,6 @@ def running(build_dir, tmp_path_factory, case):
 def pair(running):
     reset(running.server)
     return running
-
-
-def assert_fails(server, prompt, **fields):
-    reply = server.post(COMPLETIONS, {"prompt": prompt, **REQUEST, **fields})
-    assert reply.status_code == 500 and "not finite" in reply.text, reply.text[:200]
-
-
-def held(server):
-    stats = settled_stats(server)
-    return [stats[tier][kind] for tier in ("device", "host") for kind in ("pages", "checkpoints")]
 
 
 @pytest.mark.parametrize(("position", "length"), [(3, 200), (3, 70), (63, 64)])

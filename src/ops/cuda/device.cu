@@ -6,6 +6,7 @@
 #include "ops/cuda/products.cuh"
 #include "ops/cuda/stream_ops.cuh"
 #include "ops/cuda/window_ops.cuh"
+#include "ops/cuda/tainted.cuh"
 extern "C" {
 #include "base/memory.h"
 #include "ops/backends.h"
@@ -337,6 +338,7 @@ static constexpr device_ops make_ops() {
     ops.window_attention = cuda_window_attention;
     ops.write_window = cuda_write_window;
     ops.cut_stretches = cuda_cut_stretches;
+    ops.find_tainted = cuda_find_tainted;
     ops.sample = cuda_sample;
     ops.argmax = cuda_argmax;
     ops.new_screen = cuda_new_screen;
