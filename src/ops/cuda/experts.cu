@@ -6,6 +6,16 @@ extern "C" {
 #include "ops/mixture.h"
 }
 
+static bool takes_formats(const mixture_layer *layer, kaon_error *err) {
+    if (as_cuda(layer->gate_up)->tiled.format == SCALED_FP8_SMALL_BLOCKS ||
+        as_cuda(layer->down)->tiled.format == SCALED_FP8_SMALL_BLOCKS)
+        return refuse(err, "the GPU has no routed experts in FP8 with blocks of %d", MX_GROUP);
+    if (layer->down->input == FEED_FP8_GROUP && layer->gate_up->input != FEED_FP8_GROUP)
+        return refuse(err,
+                      "to round as trained, the GPU needs an expert's gate and up in MXFP4 if its down is");
+    return true;
+}
+
 bool cuda_prepare_mixture(device *d, const mixture_layer *layer, kaon_error *err) {
     if (!check_mixture(layer, err))
         return false;
@@ -14,6 +24,11 @@ bool cuda_prepare_mixture(device *d, const mixture_layer *layer, kaon_error *err
                       layer->gate_up->cols, layer->down->rows);
     if (!as_cuda(layer->gate_up)->tiled.paired || as_cuda(layer->down)->tiled.paired)
         return refuse(err, "the GPU needs an expert's gate and up as two parts, and its down matrix as one");
+    if (!takes_formats(layer, err))
+        return false;
+    if (layer->unit.kind == gated_unit::UNIT_SITU && (layer->weighs_hidden || d->options.rounds_as_trained))
+        return refuse(err,
+                      "the GPU has no experts with SiTU that round as trained or weigh their hidden rows");
     return few_experts_prepare(as_cuda(d), layer, err) &&
            (d->options.max_rows <= SKINNY_MAX_ROWS || grouped_experts_prepare(as_cuda(d), layer, err));
 }

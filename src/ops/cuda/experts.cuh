@@ -13,6 +13,11 @@ struct ExpertWork {
     const Router *router; // NULL, or for few rows what makes the routes instead of `chosen`
 };
 
+inline TileSplit in_parts(int width, int n_parts) {
+    const int n_tiles = ceil_div(width, BAND) * n_parts;
+    return {n_tiles, n_tiles, n_parts};
+}
+
 // For up to SKINNY_MAX_ROWS rows, which are bound by reading the weights.
 bool few_experts_prepare(CudaDevice *d, const mixture_layer *layer, kaon_error *err);
 bool few_experts_can_route(const Router &router, int n_rows);

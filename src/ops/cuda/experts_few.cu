@@ -47,8 +47,9 @@ void launch_as(CudaDevice *d, const Launch &l, const TiledMatrices &w, const Inp
                    l.parts,
                    work.router ? *work.router : Router{},
                    work.chosen,
+                   HeldExperts(layer),
+                   w.paired == layer->weighs_hidden,
                    work.n_rows,
-                   layer->n_experts,
                    layer->n_chosen};
     static_assert((HALF_AN_SM - Plan::bytes(SKINNY_MAX_ROWS, MAX_CHOSEN_EXPERTS)) / Stage::BYTES_PER_SLOT *
                       Span<V>::SLOT_BYTES >=
@@ -57,10 +58,11 @@ void launch_as(CudaDevice *d, const Launch &l, const TiledMatrices &w, const Inp
         Stage::BLOCKS_PER_SM > 1 && work.n_rows <= MOST_ROWS_IN_HALF ? HALF_AN_SM : STAGE_MAX_SHARED_BYTES;
     stage.n_slots = min_int((room - stage.shared_bytes()) / Stage::BYTES_PER_SLOT, MOST_SLOTS);
     int n_blocks = d->n_sms;
-    if (work.n_rows == 1) {
+    if (work.n_rows == 1 && stage.held.count == layer->n_experts) {
         // The strips are known. The shared expert's own blocks are done before the others have their weights.
         const int n_strips = layer->n_chosen * w.tiles_down, n_routed = n_strips - w.tiles_down;
-        if (w.paired && shared_among(layer) && room == HALF_AN_SM && n_routed > 0 && n_routed <= d->n_sms)
+        if (w.paired && !stage.weighs && shared_among(layer) && room == HALF_AN_SM && n_routed > 0 &&
+            n_routed <= d->n_sms)
             stage.first_shared_block = n_routed, n_blocks = n_strips;
         else
             n_blocks = ceil_div(n_strips, ceil_div(n_strips, d->n_sms));
@@ -86,8 +88,8 @@ void launch_product(CudaDevice *d, const Launch &l, const expert_matrices *matri
 }
 
 Inputs inputs_of(const CudaRows *rows, feed form, int n_rows) {
-    if (form == FEED_PLAIN)
-        return {reinterpret_cast<const uint8_t *>(rows->plain), rows->width * (int)sizeof(bf16)};
+    if (!is_fp8(form))
+        return {reinterpret_cast<const uint8_t *>(bf16_form(rows, form)), rows->width * (int)sizeof(bf16)};
     if (form == FEED_FP8)
         return {rows->fp8, rows->width, rows->scales, padded_rows(n_rows)};
     return {rows->row_fp8, rows->width, rows->row_scales, padded_rows(n_rows)};
@@ -96,11 +98,6 @@ Inputs inputs_of(const CudaRows *rows, feed form, int n_rows) {
 Inputs inputs_of(const Hidden &hidden) {
     return {static_cast<const uint8_t *>(hidden.values), hidden.width * (hidden.are_floats ? 4 : 2), nullptr,
             0, hidden.largest};
-}
-
-TileSplit in_parts(int width, int n_parts) {
-    const int n_tiles = ceil_div(width, BAND) * n_parts;
-    return {n_tiles, n_tiles, n_parts};
 }
 
 void add_choices(CudaDevice *d, const ExpertWork &work, const Parts &parts) {
@@ -127,11 +124,11 @@ void few_experts_run(CudaDevice *d, const ExpertWork &work) {
         return reinterpret_cast<float *>(static_cast<char *>(d->scratch) + at);
     };
     const bool parts_fit = layer->n_chosen <= PART_ROOM;
-    const Launch l = {
-        work,
-        {d->scratch, round_up(layer->down->cols, TILE_COLUMNS), layer->down->input != FEED_PLAIN,
-         layer->down->input == FEED_FP8_ROW ? scratch_at(places.largest_at) : nullptr, layer->unit},
-        {parts_fit ? work.out->sums : scratch_at(places.parts_at), work.out->width}};
+    const Launch l = {work,
+                      {d->scratch, round_up(layer->down->cols, TILE_COLUMNS), is_fp8(layer->down->input),
+                       layer->down->input == FEED_FP8_ROW ? scratch_at(places.largest_at) : nullptr,
+                       hidden_rule(d, layer)},
+                      {parts_fit ? work.out->sums : scratch_at(places.parts_at), work.out->width}};
     launch_product(d, l, layer->gate_up, inputs_of(work.in, layer->gate_up->input, work.n_rows));
     launch_product(d, l, layer->down, inputs_of(l.hidden));
     work.out->split = in_parts(work.out->width, layer->n_chosen);

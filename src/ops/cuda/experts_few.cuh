@@ -5,7 +5,7 @@
 #pragma once
 #include "ops/cuda/experts_few_mxfp4.cuh"
 #include "ops/cuda/experts_few_ring.cuh"
-#include "ops/cuda/gated_unit.cuh"
+#include "ops/cuda/experts_rules.cuh"
 #include "ops/cuda/pace.cuh"
 #include "ops/cuda/route.cuh"
 #include "ops/cuda/wgmma.cuh"
@@ -18,10 +18,11 @@ struct Hidden {
     int width;    // padded as the second product's columns are
     bool are_floats;
     float *largest; // NULL, or [routes][width / 8]
-    gated_unit unit;
+    HiddenRule rule;
 
-    __device__ void store(int start, int column, float gate, float up) const {
-        const float value = apply_unit(unit, gate, up);
+    __device__ void store(int start, int column, float value) const {
+        if (rule.rounds)
+            value = float(bf16(value));
         if (start >= 0 && are_floats)
             static_cast<float *>(values)[start + column] = value;
         else if (start >= 0)
@@ -33,6 +34,23 @@ struct Hidden {
             most = fmaxf(most, __shfl_xor_sync(WHOLE_WARP, most, distance));
         if (start >= 0 && column % 8 == 0)
             largest[(start + column) / 8] = most;
+    }
+
+    // A strip makes one group for each visit. The first warpgroup holds it, and trades it in shared memory.
+    __device__ void store_groups(const int *starts, int column, float2 values, bf16 *traded) const {
+        static_assert(TILE_ROWS / 2 == PACKED_GROUP);
+        constexpr int BARRIER = 5, LANES = GROUP_LANES<PACKED_FP8>;
+        const int first_visit = threadIdx.x % 4 * 2;
+        sync_named(BARRIER, 128);
+        traded[first_visit * PACKED_GROUP + column] = bf16(values.x);
+        traded[(first_visit + 1) * PACKED_GROUP + column] = bf16(values.y);
+        sync_named(BARRIER, 128);
+        if (uniform_warp() >= GROUP * LANES / 32)
+            return;
+        const int start = starts[threadIdx.x / LANES];
+        const uint2 rounded = round_in_groups(reinterpret_cast<const uint2 *>(traded)[threadIdx.x]);
+        if (start >= 0)
+            static_cast<uint2 *>(this->values)[start / 4 + threadIdx.x % LANES] = rounded;
     }
 };
 
@@ -51,6 +69,7 @@ struct ExpertProduct {
     static constexpr int MATH_WARPS = 8, WARPS = MATH_WARPS + MOST_SLOTS;
     static constexpr int THREADS = WARPS * 32, BLOCKS_PER_SM = HALVES ? 1 : 2;
     static constexpr int HALF_SUMS_BYTES = HALVES ? 128 * sizeof(float4) : 0;
+    static constexpr int TRADED_BYTES = HALVES ? GROUP * PACKED_GROUP * sizeof(bf16) : 0;
     static constexpr int BYTES_PER_SLOT = Span<V>::SLOT_BYTES + sizeof(Note);
     TiledMatrices w;    // the first product's are paired
     TiledMatrices next; // the second's, if this is the first and their values are alike
@@ -59,7 +78,9 @@ struct ExpertProduct {
     Parts parts;
     Router router; // of one chunk. Without logits, the routes are read from `chosen`
     routes chosen;
-    int n_rows, n_experts, n_chosen;
+    HeldExperts held;
+    bool weighs; // the routes' weights multiply this product's results, and not the other's
+    int n_rows, n_chosen;
     int n_slots;
     // Blocks from this one on have only a strip of the shared expert, for a single row, and so need no
     // routes.
@@ -70,8 +91,9 @@ struct ExpertProduct {
     // the next kernel may then start as early as it can.
     int pace, delay;
 
-    // Shared memory holds the slots, their notes, the second warpgroup's sums and the plan.
-    __host__ __device__ int plan_at() const { return n_slots * BYTES_PER_SLOT + HALF_SUMS_BYTES; }
+    // Shared memory holds the slots, their notes, the second warpgroup's sums, traded groups and the plan.
+    __host__ __device__ int traded_at() const { return n_slots * BYTES_PER_SLOT + HALF_SUMS_BYTES; }
+    __host__ __device__ int plan_at() const { return traded_at() + TRADED_BYTES; }
     __host__ __device__ int shared_bytes() const { return plan_at() + Plan::bytes(n_rows, n_chosen); }
 
     __device__ Note &note_of(uint8_t *shared, int slot) const {
@@ -82,22 +104,23 @@ struct ExpertProduct {
         const int64_t left =
             (int64_t)from.tiles_down * from.tiles_across * Span<V>::TILE_BYTES - block * bytes;
         if (bytes && left > 0 && elect_one())
-            prefetch_bytes(from.tiles + from.tile_index(n_experts, 0, 0) * Span<V>::TILE_BYTES - left,
+            prefetch_bytes(from.tiles + from.tile_index(held.count, 0, 0) * Span<V>::TILE_BYTES - left,
                            left < bytes ? left : bytes);
     }
 
-    // A warp takes a row. Only the second product needs weights, and it loads all at once, since memory is
-    // busy.
+    // A warp takes a row. The second product loads all at once, since memory is busy.
     template <class Place>
     __device__ void find_routes(const Place &at, const Plan &plan, const Planner<THREADS> &planner,
                                 int row) const {
         const int lane = threadIdx.x % 32;
         float biases[Router::PER_LANE], logits[Router::PER_LANE], gate;
         router.load_biases(biases, 0);
-        if (!w.paired && row < n_rows) {
+        const auto load_logits = [&] {
             router.load_logits(logits, row, 0);
-            gate = router.route_logit(row, router.n_experts);
-        }
+            gate = weighs ? router.route_logit(row, router.n_experts) : 0;
+        };
+        if (!w.paired && row < n_rows)
+            load_logits();
         const bool is_padding = __any_sync(WHOLE_WARP, row >= n_rows || router.is_padding(row));
         at.sync();
         if (w.paired)
@@ -107,20 +130,17 @@ struct ExpertProduct {
         if (row >= n_rows)
             return;
         if (w.paired)
-            router.load_logits(logits, row, 0);
+            load_logits();
         int32_t *const best = planner.experts + row * n_chosen;
         if (!is_padding)
             router.rate(logits, biases, row, 0).list_best(router.n_chosen, 0, best);
         const int expert = router.routed_expert(best, is_padding);
-        float weight = 0;
-        if (!w.paired && !is_padding) {
+        float weight = 1;
+        if (weighs && !is_padding) {
             const float logit = Router::pick(logits, expert);
             weight = router.weigh(row, expert, expert < router.n_experts ? logit : gate);
         }
-        if (lane < n_chosen) {
-            planner.add(row, lane, expert);
-            plan.weights[row * n_chosen + lane] = weight;
-        }
+        planner.add(lane < n_chosen, row, lane, held.matrix_of(expert), weight);
     }
 
     template <class Place>
@@ -128,21 +148,19 @@ struct ExpertProduct {
         at.sync();
         if (w.paired)
             at.wait_for_previous();
-        planner.for_each_route([&](int route, int row, int choice) {
-            const int expert = __ldcg(chosen.experts + route);
-            const float weight = __ldcg(chosen.weights + route);
-            planner.add(row, choice, expert);
-            plan.weights[route] = weight;
+        planner.for_each_route([&](bool exists, int route, int row, int choice) {
+            const int expert = exists ? __ldcg(chosen.experts + route) : NO_EXPERT;
+            const float weight = exists && weighs ? __ldcg(chosen.weights + route) : 1;
+            planner.add(exists, row, choice, held.matrix_of(expert), weight);
         });
     }
 
     // Planning borrows the slots' memory.
     template <class Place>
     __device__ void make_plan(const Place &at, const Plan &plan, uint8_t *shared, int warp) const {
-        const Planner<THREADS> planner(plan, n_experts, shared);
+        const Planner<THREADS> planner(plan, held.count, shared);
         if (at.block() >= first_shared_block) {
-            if (threadIdx.x < n_chosen)
-                planner.add(0, threadIdx.x, n_experts - 1);
+            planner.add(threadIdx.x < n_chosen, 0, threadIdx.x, held.count - 1, 1);
         } else if (router.logits) {
             find_routes(at, plan, planner, warp);
         } else {
@@ -242,14 +260,14 @@ struct ExpertProduct {
     }
 
     template <class Place>
-    __device__ void clear_padding(const Place &at, const Plan &plan, int warp) const {
+    __device__ void clear_absent(const Place &at, const Plan &plan, int warp) const {
         wait_for_inputs(at);
         for (int route = at.block(); route < plan.n_routes(); route += at.n_blocks()) {
-            if (!plan.is_padding[route / n_chosen])
+            if (!plan.is_absent[route])
                 continue;
             float *part = parts.sums + parts.start(route / n_chosen, route % n_chosen);
-            for (int i = warp * 32 + threadIdx.x % 32; i < parts.width; i += MOST_SLOTS * 32)
-                part[i] = 0;
+            for (int i = warp * 32 + threadIdx.x % 32; i < parts.width / 4; i += MOST_SLOTS * 32)
+                reinterpret_cast<float4 *>(part)[i] = {};
         }
     }
 
@@ -293,19 +311,26 @@ struct ExpertProduct {
     }
 
     // A thread has two rows of the strip, 8 apart, for two visits.
-    __device__ void store(const Note &note, float4 sums) const {
+    __device__ void store(const Note &note, float4 sums, uint8_t *shared) const {
         const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, row = warp * 16 + lane / 4;
         const int2 starts = reinterpret_cast<const int2 *>(note.starts)[lane % 4];
         if (V == Values::FP8 && w.format == SCALED_FP8_ROWS) {
             const float upper = note.row_scales[row], lower = note.row_scales[row + 8];
             sums = sums * float4{upper, upper, lower, lower};
         }
+        const float2 weights = reinterpret_cast<const float2 *>(note.weights)[lane % 4];
         if (w.paired) {
-            hidden.store(starts.x, warp * 8 + lane / 4, sums.x, sums.z);
-            hidden.store(starts.y, warp * 8 + lane / 4, sums.y, sums.w);
+            const float2 values = hidden.rule.apply(sums, weights);
+            const int column = warp * 8 + lane / 4;
+            if (HALVES && hidden.rule.in_groups)
+                return hidden.store_groups(note.starts, column, values,
+                                           reinterpret_cast<bf16 *>(shared + traded_at()));
+            hidden.store(starts.x, column, values.x);
+            hidden.store(starts.y, column, values.y);
             return;
         }
-        const float2 weights = reinterpret_cast<const float2 *>(note.weights)[lane % 4];
+        if (hidden.rule.rounds)
+            sums = round_to_bf16(sums);
         const float values[] = {sums.x * weights.x, sums.y * weights.y, sums.z * weights.x,
                                 sums.w * weights.y};
         const int n_columns = note.n_columns;
@@ -333,7 +358,7 @@ struct ExpertProduct {
                 if (HALVES && n_tiles <= Span<V>::TILES)
                     add_halves(sums, shared, warp);
                 if (owns_strip && n_tiles <= Span<V>::TILES)
-                    store(note, sums);
+                    store(note, sums, shared);
                 barrier_arrive(shared_address(&note.empty));
                 if (++index == n_slots)
                     index = 0, lap ^= 1;
@@ -366,7 +391,7 @@ struct ExpertProduct {
         if (slot < n_slots)
             fill_slot(at, plan, shared, slot, first.of_lane(slot));
         if (!w.paired)
-            clear_padding(at, plan, slot);
+            clear_absent(at, plan, slot);
     }
 };
 

@@ -23,11 +23,11 @@ struct Plan {
     Job *jobs;
     float *weights; // by route
     Visit *visits;
-    bool *is_padding; // by row
+    bool *is_absent; // by route: padding, or for another rank
     int n_rows, n_chosen;
 
     __host__ __device__ static constexpr int bytes(int n_rows, int n_chosen) {
-        return 4 + n_rows * (1 + n_chosen * (int)(sizeof(Job) + sizeof(float) + sizeof(Visit)));
+        return 4 + n_rows * n_chosen * (int)(sizeof(Job) + sizeof(float) + sizeof(Visit) + sizeof(bool));
     }
 
     __device__ Plan(uint8_t *shared, int n_rows, int n_chosen)
@@ -35,7 +35,7 @@ struct Plan {
           n_chosen(n_chosen) {
         weights = reinterpret_cast<float *>(jobs + n_routes());
         visits = reinterpret_cast<Visit *>(weights + n_routes());
-        is_padding = reinterpret_cast<bool *>(visits + n_routes());
+        is_absent = reinterpret_cast<bool *>(visits + n_routes());
     }
 
     // For a whole warp, and so that the compiler can keep what follows from it in uniform registers.
@@ -85,8 +85,8 @@ class Planner {
 
     // By rising row, since the blocks must agree on which visits make a job.
     __device__ void list_visits() const {
-        for_each_route([&](int route, int row, int choice) {
-            if (experts[route] == NO_EXPERT)
+        for_each_route([&](bool exists, int route, int row, int choice) {
+            if (!exists || experts[route] == NO_EXPERT)
                 return;
             const Tally &tally = tallies[experts[route]];
             const uint64_t rows = (uint64_t)tally.rows[1] << 32 | tally.rows[0];
@@ -114,22 +114,26 @@ class Planner {
 #pragma unroll 1
         for (int first = 0; first < plan.n_routes(); first += THREADS) {
             const unsigned route = first + threadIdx.x, row = route / plan.n_chosen;
-            if (route < plan.n_routes())
-                work(route, row, route - row * plan.n_chosen);
+            work(route < plan.n_routes(), route, row, route - row * plan.n_chosen);
         }
     }
 
-    // For each route, after a sync of the block.
-    __device__ void add(int row, int choice, int expert) const {
+    // A lane's route, if it `exists`, after a sync of the block. Whole warps call it.
+    __device__ void add(bool exists, int row, int choice, int expert, float weight) const {
+        const bool is_here = exists && expert != NO_EXPERT;
+        const unsigned here = __ballot_sync(WHOLE_WARP, is_here);
+        if (!exists)
+            return;
         experts[row * plan.n_chosen + choice] = expert;
-        if (choice == 0)
-            plan.is_padding[row] = expert == NO_EXPERT;
+        plan.weights[row * plan.n_chosen + choice] = weight;
+        plan.is_absent[row * plan.n_chosen + choice] = !is_here;
         if (plan.n_rows == 1) {
-            plan.jobs[choice] = {(unsigned)expert, (unsigned)choice, 1};
+            if (is_here)
+                plan.jobs[__popc(here & ((1u << choice) - 1))] = {(unsigned)expert, (unsigned)choice, 1};
             plan.visits[choice] = {0, (uint8_t)choice};
             if (choice == 0)
-                *plan.n_jobs = expert == NO_EXPERT ? 0 : plan.n_chosen;
-        } else if (expert != NO_EXPERT) {
+                *plan.n_jobs = __popc(here);
+        } else if (is_here) {
             atomicOr(&tallies[expert].rows[row / 32], 1u << row % 32);
             if (atomicAdd(&tallies[expert].count, 1) % GROUP == 0)
                 atomicAdd(jobs_of_word + expert / 32, 1);

@@ -16,13 +16,15 @@ __global__ __launch_bounds__(THREADS) void pad_rows(TiledRows out, const bf16 *i
         to[i] = i < width ? __ldcg(in + (int64_t)blockIdx.x * width + i) : bf16{};
 }
 
-// A warp for each row. Slots past the last run hold anything, and nobody reads what becomes of them.
-__global__ __launch_bounds__(THREADS) void quantise_hidden(TiledRows out, TiledRows in, int n_slots) {
+// A warp for each row.
+__global__ __launch_bounds__(THREADS) void quantise_hidden(TiledRows out, TiledRows in, const int *n_slots) {
     const int lane = threadIdx.x % 32, n_bands = out.row_bytes / BAND;
     const int64_t slot = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
     let_next_start();
+    // The routes were sorted before this kernel could start; see grouped_product.
+    const bool exists = slot < __ldcg(n_slots);
     wait_for_previous();
-    if (slot >= n_slots)
+    if (!exists)
         return;
     const bf16 *from = reinterpret_cast<const bf16 *>(in.values + slot * in.row_bytes) + lane * 4;
     uint32_t *to = reinterpret_cast<uint32_t *>(out.values + slot * out.row_bytes) + lane;
@@ -40,25 +42,33 @@ __global__ __launch_bounds__(THREADS) void quantise_hidden(TiledRows out, TiledR
 
 struct SumJob {
     bf16 *out;
+    float *exact_out; // instead, unless it is NULL
     SlabResults results;
     const int *route_slots;
-    const float *weights;
+    const float *weights; // NULL if the results hold them
     int n_rows, n_chosen, width;
 };
 
 // A lane holds two neighbouring columns in four places. After a trade it has four in two places.
 __device__ void store_slab(const SumJob &job, int row, int slab, float4 even, float4 odd) {
     const int lane = threadIdx.x % 32;
-    const uint32_t pairs[2][2] = {{pack_bf16(even.x, odd.x), pack_bf16(even.y, odd.y)},
-                                  {pack_bf16(even.z, odd.z), pack_bf16(even.w, odd.w)}};
+    const float4 tiles[] = {{even.x, odd.x, even.y, odd.y}, {even.z, odd.z, even.w, odd.w}};
     const int column =
         slab * SLAB_ROWS + lane / 16 * 128 + lane / 4 % 4 * 16 + lane % 2 * 8 + lane % 4 / 2 * 4;
 #pragma unroll
     for (int tile = 0; tile < 2; tile++) {
-        const uint32_t other = __shfl_xor_sync(WHOLE_WARP, lane % 2 ? pairs[tile][0] : pairs[tile][1], 1);
-        if (column + tile * TILE_ROWS < job.width)
-            *reinterpret_cast<uint2 *>(job.out + (int64_t)row * job.width + column + tile * TILE_ROWS) =
-                lane % 2 ? uint2{other, pairs[tile][1]} : uint2{pairs[tile][0], other};
+        const float4 own = tiles[tile];
+        const float first = __shfl_xor_sync(WHOLE_WARP, lane % 2 ? own.x : own.z, 1),
+                    second = __shfl_xor_sync(WHOLE_WARP, lane % 2 ? own.y : own.w, 1);
+        const float4 four =
+            lane % 2 ? float4{first, second, own.z, own.w} : float4{own.x, own.y, first, second};
+        const int64_t at = (int64_t)row * job.width + column + tile * TILE_ROWS;
+        if (column + tile * TILE_ROWS >= job.width)
+            continue;
+        if (job.exact_out)
+            *reinterpret_cast<float4 *>(job.exact_out + at) = four;
+        else
+            *reinterpret_cast<uint2 *>(job.out + at) = pack_bf16(four);
     }
 }
 
@@ -69,7 +79,8 @@ __global__ __launch_bounds__(THREADS) void sum_experts(const SumJob job) {
     // The routes were sorted before this kernel could start; see grouped_product.
     const bool has_route = row < job.n_rows && lane < job.n_chosen;
     const int own_slot = has_route ? __ldcg(job.route_slots + row * job.n_chosen + lane) : NO_SLOT;
-    const float own_weight = own_slot == NO_SLOT ? 0 : __ldcg(job.weights + row * job.n_chosen + lane);
+    const float own_weight =
+        own_slot == NO_SLOT || !job.weights ? 1 : __ldcg(job.weights + row * job.n_chosen + lane);
     const bf16 *results =
         job.results.values + (int64_t)blockIdx.y * job.results.n_slots * SLAB_ROWS + lane * 8;
     wait_for_previous();
@@ -109,7 +120,10 @@ int run_limit(const mixture_layer &layer, int n_slots) {
     const int longest = min_int(longest_run(as_cuda(layer.gate_up)->tiled.format),
                                 longest_run(as_cuda(layer.down)->tiled.format));
     const int mean = n_slots / layer.n_experts;
-    return mean <= SHORT_RUN / 3 ? SHORT_RUN : min_int(longest, round_up(48 + 2 * mean, RUN_STEP));
+    // MXFP4's kernel for short runs is so much faster that it pays to cut some runs in two.
+    const bool is_packed = as_cuda(layer.gate_up)->tiled.format == SCALED_MXFP4;
+    return mean <= (is_packed ? 2 : 1) * SHORT_RUN / 3 ? SHORT_RUN
+                                                       : min_int(longest, round_up(48 + 2 * mean, RUN_STEP));
 }
 
 // The bytes never fall as the rows grow.
@@ -121,17 +135,20 @@ Layout lay_out(void *scratch, const mixture_layer &layer, int n_rows) {
         l.bytes += round_up_i64(count * sizeof *piece, 1024);
     };
     const auto take_rows = [&](TiledRows &rows, feed form, int64_t count, int cols) {
-        rows.row_bytes = cols * (form == FEED_PLAIN ? sizeof(bf16) : 1);
+        rows.row_bytes = cols * (is_fp8(form) ? 1 : sizeof(bf16));
         rows.scale_stride = form == FEED_FP8 ? count : 0;
         take(rows.values, count * rows.row_bytes);
-        if (form != FEED_PLAIN)
+        if (is_fp8(form))
             take(rows.scales, count * (form == FEED_FP8 ? cols / BAND : 1));
     };
     l.sorted.run_limit = run_limit(layer, n_slots);
     take(l.sorted.n_runs, 1);
+    take(l.sorted.n_slots, 1);
     take(l.sorted.claims, MAX_PRODUCTS);
     take(l.sorted.runs, layer.n_experts + n_slots / RUN_STEP);
     take(l.sorted.slot_rows, n_slots);
+    if (layer.weighs_hidden)
+        take(l.sorted.slot_weights, n_slots);
     take(l.sorted.route_slots, n_slots);
     take_rows(l.down_input, layer.down->input, n_slots, hidden_cols);
 
@@ -158,9 +175,10 @@ TiledRows tiled_input(CudaDevice *d, const Layout &l, const ExpertWork &work) {
         return {in->fp8, in->scales, in->width, padded_rows(work.n_rows)};
     if (work.layer->gate_up->input == FEED_FP8_ROW)
         return {in->row_fp8, in->row_scales, in->width, 0};
+    bf16 *values = bf16_form(in, work.layer->gate_up->input);
     if (in->width % TILE_COLUMNS == 0)
-        return {reinterpret_cast<uint8_t *>(in->plain), nullptr, in->width * (int)sizeof(bf16)};
-    launch(d, pad_rows, {dim3(work.n_rows), THREADS}, l.padded_input, in->plain, in->width);
+        return {reinterpret_cast<uint8_t *>(values), nullptr, in->width * (int)sizeof(bf16)};
+    launch(d, pad_rows, {dim3(work.n_rows), THREADS}, l.padded_input, values, in->width);
     return l.padded_input;
 }
 
@@ -177,17 +195,20 @@ void grouped_experts_run(CudaDevice *d, const ExpertWork &work) {
     const mixture_layer &layer = *work.layer;
     const Layout l = lay_out(d->scratch, layer, work.n_rows);
     SlabResults results = l.results;
+    // As one part, which has the room of all.
+    const bool stays_exact = d->options.rounds_as_trained && work.n_rows <= PART_ROOM * SKINNY_MAX_ROWS;
     sort_routes(d, l.sorted, work);
     multiply_gate_up(d, l.hidden, tiled_input(d, l, work), l.sorted, layer);
     if (layer.down->input == FEED_FP8_ROW)
         launch(d, quantise_hidden, {dim3(ceil_div(results.n_slots, WARPS)), THREADS}, l.down_input, l.hidden,
-               results.n_slots);
+               l.sorted.n_slots);
     for (int pass = 0; results.first_slab < l.n_slabs; pass++, results.first_slab += results.n_slabs) {
         results.n_slabs = min_int(results.n_slabs, l.n_slabs - results.first_slab);
         multiply_down(d, results, l.down_input, l.sorted, layer, pass);
         launch(d, sum_experts, {dim3(ceil_div(work.n_rows, WARPS), results.n_slabs), THREADS},
-               SumJob{work.out->plain, results, l.sorted.route_slots, work.chosen.weights, work.n_rows,
-                      layer.n_chosen, work.out->width});
+               SumJob{work.out->plain, stays_exact ? work.out->sums : nullptr, results, l.sorted.route_slots,
+                      layer.weighs_hidden ? nullptr : work.chosen.weights, work.n_rows, layer.n_chosen,
+                      work.out->width});
     }
-    work.out->split = {};
+    work.out->split = stays_exact ? in_parts(work.out->width, 1) : TileSplit{};
 }

@@ -5,6 +5,7 @@
 // slab  SLAB_ROWS rows of an expert's matrix. A block multiplies one run by one slab at a time
 #pragma once
 #include "ops/cuda/experts.cuh"
+#include "ops/cuda/experts_rules.cuh"
 
 constexpr int SLAB_TILES = 4, SLAB_ROWS = SLAB_TILES * TILE_ROWS;
 constexpr int RUN_STEP = 16;  // a run costs as much as the next multiple of this
@@ -23,12 +24,13 @@ struct alignas(16) Run {
 };
 
 struct SortedRoutes {
-    int *n_runs;
+    int *n_runs, *n_slots;
     unsigned *claims; // [MAX_PRODUCTS] zeros, from which each product deals out its work
     Run *runs;        // by rising expert
     int *slot_rows;
-    int *route_slots; // NO_SLOT for padding
-    int run_limit;    // a multiple of RUN_STEP
+    float *slot_weights; // NULL unless they multiply the hidden rows
+    int *route_slots;    // NO_SLOT for padding and for other ranks' experts
+    int run_limit;       // a multiple of RUN_STEP
 };
 
 void sort_routes(CudaDevice *d, const SortedRoutes &out, const ExpertWork &work);

@@ -3,7 +3,6 @@
 #include "ops/cuda/cluster_copy.cuh"
 #include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/experts_grouped_ring.cuh"
-#include "ops/cuda/gated_unit.cuh"
 #include "ops/cuda/wgmma_widths.cuh"
 
 namespace {
@@ -172,16 +171,41 @@ __device__ void store_results(const SlabSums &sums, const SlabResults &out, cons
     }
 }
 
+// The weights of the tokens that a warp stages at once.
+struct TokenWeights {
+    float held[STAGING_TOKENS / 32];
+
+    __device__ void load(const float *slot_weights, const Task &task, int first) {
+#pragma unroll
+        for (int i = 0, token = first + threadIdx.x % 32; i < COUNT_OF(held); i++, token += 32)
+            held[i] =
+                slot_weights && token < task.n_slots ? __ldcg(slot_weights + task.first_slot + token) : 1;
+    }
+
+    // The lane's two of the eight from this one on.
+    __device__ float2 pair(int token) const {
+        const float own = held[token % STAGING_TOKENS / 32];
+        const int lane = token % 32 + threadIdx.x % 4 * 2;
+        return {__shfl_sync(WHOLE_WARP, own, lane), __shfl_sync(WHOLE_WARP, own, lane + 1)};
+    }
+};
+
 // Applies the unit to 16 tokens, and leaves them as rows of the warpgroup's 64 hidden columns.
+// Only the clamped one weighs and rounds, which keeps the others short.
 template <auto KIND>
-__device__ void stage_hidden(uint32_t staging, const SlabSums &sums, gated_unit unit, int token, int warp) {
+__device__ void stage_hidden(uint32_t staging, const SlabSums &sums, HiddenRule rule,
+                             const TokenWeights &weights, int token, int warp) {
+    constexpr bool PLAIN = KIND != gated_unit::UNIT_CLAMPED;
     const int lane = threadIdx.x % 32;
     uint32_t pairs[4];
-    unit.kind = KIND;
+    rule.unit.kind = KIND;
+    rule.rounds &= !PLAIN;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const float *s = sums[i % 2] + token / 2 + i / 2 * 4;
-        pairs[i] = pack_bf16(apply_unit(unit, s[0], s[2]), apply_unit(unit, s[1], s[3]));
+        const float2 values =
+            rule.apply({s[0], s[1], s[2], s[3]}, PLAIN ? float2{1, 1} : weights.pair(token + i / 2 * 8));
+        pairs[i] = pack_bf16(values.x, values.y);
     }
     const int row = token % STAGING_TOKENS + lane / 16 * 8 + lane % 8;
     store_fragments_transposed(staging + swizzled_chunk(row, lane / 8 % 2 * 4 + warp % 4), pairs);
@@ -199,6 +223,23 @@ __device__ void send_plain(const TiledRows &out, const GroupedMemory &memory, in
     for (int i = 0; i < STAGING_TOKENS; i += 16)
         if (const int token = i + threadIdx.x % 128 / 8; token < n_tokens)
             *reinterpret_cast<uint4 *>(to + token * out.row_bytes) = staged_chunk(memory, token, chunk);
+}
+
+__device__ void send_groups(const TiledRows &out, const GroupedMemory &memory, int slab, int first_slot,
+                            int n_tokens) {
+    const int half = threadIdx.x / 128, quad = threadIdx.x % 16;
+    uint8_t *to = out.values + (int64_t)first_slot * out.row_bytes + (2 * slab + half) * 128 + quad * 8;
+#pragma unroll 1
+    for (int first = 0; first < min(n_tokens, STAGING_TOKENS); first += 16) {
+#pragma unroll
+        for (int i = 0; i < 16; i += 8) {
+            const int token = first + i + threadIdx.x % 128 / 16;
+            const uint2 rounded = round_in_groups(reinterpret_cast<const uint2 *>(
+                memory.staging[half] + swizzled_chunk(token, quad / 2))[quad % 2]);
+            if (token < n_tokens)
+                *reinterpret_cast<uint2 *>(to + token * out.row_bytes) = rounded;
+        }
+    }
 }
 
 __device__ void send_fp8(const TiledRows &out, const GroupedMemory &memory, int slab, int first_slot,
@@ -223,12 +264,14 @@ __device__ void send_fp8(const TiledRows &out, const GroupedMemory &memory, int 
 }
 
 // A slab makes one band of the hidden rows. Only for its FP8 scale must the warpgroups meet.
-template <int LONGEST>
+template <scaled_format FORMAT, int LONGEST>
 __device__ void store_hidden(const SlabSums &sums, const GroupedProduct &job, GroupedMemory &memory,
                              const Task &task, int warp) {
     const bool is_fp8 = job.hidden.scales;
     const uint32_t staging = shared_address(memory.staging[warp / 4]);
     const auto meet = [&] { sync_named(is_fp8 ? 1 : 2 + warp / 4, is_fp8 ? 256 : 128); };
+    TokenWeights weights;
+    weights.load(job.sorted.slot_weights, task, 0);
 #pragma unroll
     for (int first = 0; first < LONGEST; first += STAGING_TOKENS) {
         if (first >= task.n_slots)
@@ -238,14 +281,20 @@ __device__ void store_hidden(const SlabSums &sums, const GroupedProduct &job, Gr
         for (int i = 0; i < STAGING_TOKENS; i += 16) {
             if (first + i >= LONGEST || first + i >= task.n_slots)
                 break;
-            if (job.unit.kind == gated_unit::UNIT_SITU)
-                stage_hidden<gated_unit::UNIT_SITU>(staging, sums, job.unit, first + i, warp);
+            if (job.rule.unit.kind == gated_unit::UNIT_SITU)
+                stage_hidden<gated_unit::UNIT_SITU>(staging, sums, job.rule, weights, first + i, warp);
+            else if (job.rule.unit.kind == gated_unit::UNIT_CLAMPED)
+                stage_hidden<gated_unit::UNIT_CLAMPED>(staging, sums, job.rule, weights, first + i, warp);
             else
-                stage_hidden<gated_unit::UNIT_SWIGLU>(staging, sums, job.unit, first + i, warp);
+                stage_hidden<gated_unit::UNIT_SWIGLU>(staging, sums, job.rule, weights, first + i, warp);
         }
+        if (first + STAGING_TOKENS < LONGEST)
+            weights.load(job.sorted.slot_weights, task, first + STAGING_TOKENS);
         meet();
         if (is_fp8)
             send_fp8(job.hidden, memory, task.slab, task.first_slot + first, task.n_slots - first);
+        else if (FORMAT == SCALED_MXFP4 && job.rule.in_groups)
+            send_groups(job.hidden, memory, task.slab, task.first_slot + first, task.n_slots - first);
         else
             send_plain(job.hidden, memory, task.slab, task.first_slot + first, task.n_slots - first);
     }
@@ -263,7 +312,7 @@ __device__ void multiply_tasks(const GroupedProduct &job, RingCursor ring, int w
         SlabSums sums;
         multiply_run<FORMAT, LONGEST>(sums, job, ring, warp, task.n_slots);
         if (job.is_gate_up)
-            store_hidden<LONGEST>(sums, job, ring.memory, task, warp);
+            store_hidden<FORMAT, LONGEST>(sums, job, ring.memory, task, warp);
         else
             store_results<LONGEST>(sums, job.results, task, warp);
     }
@@ -319,7 +368,9 @@ void multiply_gate_up(CudaDevice *d, const TiledRows &hidden, const TiledRows &i
     const TiledMatrices &w = as_cuda(layer.gate_up)->tiled;
     GroupedProduct job = {w, in, sorted, sorted.claims, 0, w.tiles_down / SLAB_TILES};
     job.is_gate_up = true;
-    job.unit = layer.unit;
+    job.rule = hidden_rule(d, &layer);
+    if (layer.unit.kind == gated_unit::UNIT_SWIGLU && (job.rule.rounds || layer.weighs_hidden))
+        job.rule.unit = {gated_unit::UNIT_CLAMPED, INFINITY, INFINITY};
     job.hidden = hidden;
     launch_product(d, job);
 }

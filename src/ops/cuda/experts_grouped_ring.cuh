@@ -17,7 +17,7 @@ struct GroupedProduct {
     int first_slab, n_slabs;
     int n_stages, stage_bytes;
     bool is_gate_up; // it finds its rows through the slots, and writes `hidden`; else `results`
-    gated_unit unit;
+    HiddenRule rule;
     TiledRows hidden;
     SlabResults results;
 };

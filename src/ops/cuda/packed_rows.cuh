@@ -13,10 +13,10 @@ struct Packed4 {
 };
 
 // At least `least`; NaN if the group holds a value that is not finite.
-template <int LANES>
+template <int LANES, bool BY_WARPS = false>
 __device__ float group_largest(float4 v, float least) {
     const auto size = [](float x) { return __float_as_uint(x) & 0x7fffffff; };
-    const unsigned group = (1u << LANES) - 1 << threadIdx.x % 32 / LANES * LANES;
+    const unsigned group = BY_WARPS ? WHOLE_WARP : (1u << LANES) - 1 << threadIdx.x % 32 / LANES * LANES;
     uint32_t bits = max(max(size(v.x), size(v.y)), max(size(v.z), size(v.w)));
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2)
@@ -51,16 +51,19 @@ __device__ inline float round_to_e2m1(uint32_t &codes, int place, float x, float
     return copysignf(steps * step, x) * scale;
 }
 
-template <row_packing PACKING>
+// Whole warps may say so. Else the compiler assumes of all later code that their lanes may have parted.
+template <row_packing PACKING, bool BY_WARPS = false>
 __device__ Packed4 pack4(float4 v) {
     constexpr int LANES = GROUP_LANES<PACKING>;
     if constexpr (PACKING == PACKED_FP8) {
-        const uint32_t byte = exponent_at_least(__fdiv_rn(group_largest<LANES>(v, 1e-4f), FP8_MAX));
+        const uint32_t byte =
+            exponent_at_least(quotient(group_largest<LANES, BY_WARPS>(v, 1e-4f), FP8_MAX, 1 / FP8_MAX));
         const __nv_fp8x4_e4m3 codes(v * __uint_as_float(254 - byte << 23));
         return {codes.__x, byte, float4(codes) * power_of_two(byte)};
     } else {
         constexpr bool FINELY = PACKING == PACKED_FP4_FINELY;
-        const float least = __fdiv_rn(group_largest<LANES>(v, FINELY ? 6 * 0x1p-9f : 6 * 0x1p-126f), 6);
+        const float least =
+            __fdiv_rn(group_largest<LANES, BY_WARPS>(v, FINELY ? 6 * 0x1p-9f : 6 * 0x1p-126f), 6);
         Packed4 p = {0, FINELY ? __nv_fp8_e4m3(least).__x : exponent_at_least(least)};
         const float scale = FINELY ? from_e4m3(p.scale) : power_of_two(p.scale);
         p.rounded = {round_to_e2m1(p.codes, 0, v.x, scale), round_to_e2m1(p.codes, 1, v.y, scale),

@@ -88,15 +88,15 @@ struct Router {
     const float *bias;
     int width, n_experts, n_chosen; // without a shared expert
     shared_place shared;
-    bool sigmoid, renormalises;
+    bool sigmoid, root_softplus, renormalises;
     float scale;
 
     Router() = default;
     Router(const CudaRows *rows, const mixture_layer *layer, const batch *b)
         : logits(rows->sums), seqs(b->seqs), row_seqs(b->row_seqs), bias(layer->bias), width(rows->width),
           n_experts(layer->n_experts - shared_among(layer)), n_chosen(layer->n_chosen - shared_among(layer)),
-          shared(layer->shared), sigmoid(layer->sigmoid), renormalises(layer->renormalises),
-          scale(layer->scale) {}
+          shared(layer->shared), sigmoid(layer->sigmoid), root_softplus(layer->root_softplus),
+          renormalises(layer->renormalises), scale(layer->scale) {}
 
     __host__ __device__ int n_chunks() const { return ceil_div(n_experts, CHUNK); }
     __device__ int n_routes() const { return n_chosen + (shared != SHARED_APART); }
@@ -116,6 +116,18 @@ struct Router {
 
     __device__ static float logistic(float x) {
         return __fdividef(1, 1 + expf(-x));
+    }
+
+    // log(1 + t) is 2 atanh(t / (2 + t)), whose series needs none of the library's branches.
+    __device__ static float root_of_softplus(float x) {
+        const float t = expf(-fabsf(x)), z = __fdividef(t, 2 + t);
+        float series = 0;
+#pragma unroll
+        for (int power = 13; power > 0; power -= 2)
+            series = fmaf(series, z * z, 2.0f / power);
+        float root = fmaf(series, z, fmaxf(x, 0));
+        asm("sqrt.approx.f32 %0, %0;" : "+f"(root));
+        return root;
     }
 
     __device__ static float largest_of_warp(float x) {
@@ -163,6 +175,10 @@ struct Router {
 #pragma unroll
             for (int i = 0; i < PER_LANE; i++)
                 merits[i] = fmaxf(logistic(values[i]) + biases[i], -INFINITY);
+        } else if (root_softplus) {
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++)
+                merits[i] = fmaxf(root_of_softplus(values[i]) + biases[i], -INFINITY);
         } else if (__builtin_expect(bias != nullptr, 0)) {
             const Softmax all = softmax(row);
 #pragma unroll
@@ -203,8 +219,9 @@ struct Router {
             return NAN;
         const float alone = logistic(x);
         float score = alone;
-        // Renormalising cancels a softmax's total.
-        if (!sigmoid)
+        if (root_softplus)
+            score = root_of_softplus(x);
+        else if (!sigmoid) // renormalising cancels a softmax's total
             score = (bias || !renormalises ? softmax(row)
                                            : Softmax{largest_of_warp(is_chosen ? x : -INFINITY), 1})
                         .of(x);

@@ -69,7 +69,8 @@ static fixture fixture_open(const mixture_case *c, int threads) {
     const device_options options = {.threads = threads,
                                     .max_rows = MAX_ROWS,
                                     .max_seqs = 1,
-                                    .quantises_inputs = c->online_gate_up || c->online_down};
+                                    .quantises_inputs = c->online_gate_up || c->online_down,
+                                    .one_launch_layers = TUNING_ON};
     kaon_error err;
     device *d = threads ? device_open(DEVICE_CPU, &options, &err) : harness_open_with(options);
     int64_t n_routes = (int64_t)MAX_ROWS * c->n_chosen;
@@ -350,17 +351,25 @@ static void check_route_and_run(const fixture *f, int32_t n_rows, int first_padd
     all_alike.shared = SHARED_APART;
     d->ops->run_experts(d, f->out, f->in, &f->on_device, &all_alike, n_rows);
     float *want = read_back(d, f->out, FEED_PLAIN, n_rows);
-    for (int64_t row = 0; row < n_rows; row++)
-        assert_true(seqs[row].seat < 0 ? want[row * width] == 0 : fabsf(want[row * width]) > 0);
-    d->ops->write_rows(d, f->out, f->poison, n_rows);
-    poison_scratch(d);
-    d->ops->route_and_run(d, f->out, f->in, &f->on_device, logits, layer, &b);
-    float *got = read_back(d, f->out, FEED_PLAIN, n_rows);
-    assert_memory_equal(got, want, sizeof(float) * (size_t)(n_rows * width));
+    bool holds_all = layer->down->count == layer->n_experts;
+    for (int64_t row = 0; row < n_rows; row++) {
+        float size = fabsf(want[row * width]);
+        assert_true(seqs[row].seat < 0 ? size == 0 : size > 0 || (size == 0 && !holds_all));
+    }
+    for (int at_once = 0; at_once < 2; at_once++) {
+        d->ops->write_rows(d, f->out, f->poison, n_rows);
+        if (at_once)
+            d->ops->begin_one_launch(d, &b);
+        d->ops->route_and_run(d, f->out, f->in, &f->on_device, logits, layer, &b);
+        if (at_once)
+            d->ops->end_one_launch(d);
+        float *got = read_back(d, f->out, FEED_PLAIN, n_rows);
+        assert_memory_equal(got, want, sizeof(float) * (size_t)(n_rows * width));
+        free(got);
+    }
     free(values);
     free(input);
     free(want);
-    free(got);
 }
 
 static void cuda_route_and_run_equals_its_two_steps(void **state) {
@@ -369,6 +378,7 @@ static void cuda_route_and_run_equals_its_two_steps(void **state) {
     for (int i = 0; i < COUNT_OF(wide_cases); i++) {
         fixture f = fixture_open(&wide_cases[i], 0);
         f.layer.sigmoid = i % 2;
+        f.layer.weighs_hidden = f.layer.root_softplus = !f.layer.sigmoid && f.layer.unit.kind == UNIT_SWIGLU;
         f.layer.renormalises = true;
         f.layer.scale = 1.5f;
         f.layer.shared = (shared_place)((i + 1) % 3);
@@ -442,11 +452,12 @@ static void cpu_quantised_experts_equal_dense_layers(void **state) {
     }
 }
 
-static void cpu_clamped_experts_may_weigh_their_hidden_rows(void **state) {
-    (void)state;
-    fixture f = fixture_open(&cases[0], 2);
+static void check_clamped(const mixture_case *c) {
+    fixture f = fixture_open(c, 0);
     f.layer.unit = (gated_unit){UNIT_CLAMPED, 1, 2};
     f.layer.weighs_hidden = true;
+    kaon_error err;
+    assert_true(f.d->ops->prepare_mixture(f.d, &f.layer, &err));
     run_and_check(&f, 1, 1);
     run_and_check(&f, MAX_ROWS, 11);
     f.input[0] = f.weights[f.layer.n_chosen] = NAN;
@@ -459,39 +470,77 @@ static void cpu_clamped_experts_may_weigh_their_hidden_rows(void **state) {
     fixture_close(&f);
 }
 
+static void clamped_experts_may_weigh_their_hidden_rows(void **state) {
+    (void)state;
+    for (int i = 0; i < 4; i++)
+        check_clamped(&cases[i]);
+}
+
+static void cuda_clamped_experts_may_be_fp8(void **state) {
+    (void)state;
+    check_clamped(&wide_cases[1]);
+    check_clamped(&wide_cases[5]);
+}
+
 static const expert_matrices *load_some(device *d, const stored_experts *s, int32_t first, int32_t count) {
     kaon_error err;
     const matrix_part *parts = s->parts + (int64_t)first * s->shape.n_parts;
     return d->ops->load_experts(d, parts, count, s->shape.n_parts, s->shape.cols, &err);
 }
 
+static fixture open_rank(const mixture_case *c, int32_t first, int32_t count) {
+    fixture f = fixture_open(c, 0);
+    f.layer.first_held = first;
+    f.layer.gate_up = load_some(f.d, &f.gate_up, first, count);
+    f.layer.down = load_some(f.d, &f.down, first, count);
+    kaon_error err;
+    assert_true(f.d->ops->finish_loading(f.d, &err) && f.d->ops->prepare_mixture(f.d, &f.layer, &err));
+    return f;
+}
+
 /* With the other experts' weights at 0, the whole layer adds the same terms in the same order. */
-static void cpu_a_rank_adds_only_the_experts_that_it_holds(void **state) {
+static void check_rank(const fixture *rank, const mixture_case *c) {
+    fixture whole = fixture_open(c, 0);
+    int32_t first = rank->layer.first_held;
+    for (int i = 0; i < MAX_ROWS * c->n_chosen; i++)
+        if (whole.experts[i] < first || whole.experts[i] >= first + rank->layer.down->count)
+            whole.weights[i] = 0;
+    for (int32_t n_rows = 1; n_rows <= MAX_ROWS; n_rows *= 24) {
+        float *got = run(rank, 0, n_rows), *want = run(&whole, 0, n_rows);
+        assert_true(relative_error(got, want, (int64_t)n_rows * c->width) == 0);
+        free(got);
+        free(want);
+    }
+    fixture_close(&whole);
+}
+
+static void a_rank_adds_only_the_experts_that_it_holds(void **state) {
     (void)state;
     enum { HELD = 4 };
     const mixture_case *c = &cases[3];
     for (int32_t first = 0; first < c->n_experts; first += HELD) {
-        fixture rank = fixture_open(c, 2), whole = fixture_open(c, 1);
-        rank.layer.first_held = first;
-        rank.layer.gate_up = load_some(rank.d, &rank.gate_up, first, HELD);
-        rank.layer.down = load_some(rank.d, &rank.down, first, HELD);
-        kaon_error err;
-        assert_true(rank.d->ops->prepare_mixture(rank.d, &rank.layer, &err));
-        for (int i = 0; i < MAX_ROWS * c->n_chosen; i++)
-            if (whole.experts[i] / HELD != first / HELD)
-                whole.weights[i] = 0;
-        for (int32_t n_rows = 1; n_rows <= MAX_ROWS; n_rows *= 24) {
-            float *got = run(&rank, 0, n_rows), *want = run(&whole, 0, n_rows);
-            assert_true(relative_error(got, want, (int64_t)n_rows * c->width) == 0);
-            free(got);
-            free(want);
-        }
+        fixture rank = open_rank(c, first, HELD);
+        check_rank(&rank, c);
         rank.layer.shared = SHARED_LAST;
         assert_refused(rank.d, rank.layer, "must be apart");
         rank.layer.first_held = c->n_experts - HELD + 1;
         assert_refused(rank.d, rank.layer, "4 experts from number 9 on");
         fixture_close(&rank);
-        fixture_close(&whole);
+    }
+}
+
+/* Rows have none, some or all of their experts on the rank. */
+static void cuda_ranks_hold_experts_of_any_format(void **state) {
+    (void)state;
+    for (int i = 0; i < COUNT_OF(wide_cases); i++) {
+        const mixture_case *c = &wide_cases[i];
+        int32_t count = c->n_experts / (2 + i % 2);
+        fixture rank = open_rank(c, (c->n_experts - count) / (1 + i % 3), count);
+        check_rank(&rank, c);
+        rank.layer.scale = 1;
+        for (int32_t n_rows = 1; n_rows <= FEW_ROWS; n_rows *= 7)
+            check_route_and_run(&rank, n_rows, 2);
+        fixture_close(&rank);
     }
 }
 
@@ -519,8 +568,10 @@ int main(int argc, char **argv) {
         cmocka_unit_test(cuda_refuses_rows_that_it_cannot_copy),
         cmocka_unit_test(cpu_rows_do_not_depend_on_neighbours_or_threads),
         cmocka_unit_test(cpu_quantised_experts_equal_dense_layers),
-        cmocka_unit_test(cpu_clamped_experts_may_weigh_their_hidden_rows),
-        cmocka_unit_test(cpu_a_rank_adds_only_the_experts_that_it_holds),
+        cmocka_unit_test(clamped_experts_may_weigh_their_hidden_rows),
+        cmocka_unit_test(cuda_clamped_experts_may_be_fp8),
+        cmocka_unit_test(a_rank_adds_only_the_experts_that_it_holds),
+        cmocka_unit_test(cuda_ranks_hold_experts_of_any_format),
     };
     return HARNESS_HAS(run_experts) ? cmocka_run_group_tests(tests, NULL, NULL) : 0;
 }

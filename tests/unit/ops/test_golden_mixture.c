@@ -48,7 +48,7 @@ static void route(device *d, const routes *chosen, activation *in, mixture_layer
     kaon_error err;
     float bias[N_EXPERTS];
     read_floats(bias, find(model, "layers.2.ffn.gate", "bias"), N_EXPERTS);
-    layer.bias = bias;
+    layer.bias = to_device(d, bias, sizeof bias);
     const matrix_part gate = {
         .type = DT_BF16, .rows = N_EXPERTS, .weight = find(model, "layers.2.ffn.gate", "weight")};
     activation *logits = new_rows(d, ROWS_SCORES, N_ROWS, N_EXPERTS, NULL);
@@ -89,7 +89,8 @@ static float *run_mixture(device *d, const safetensors_file *model, const float 
     assert_true(d->ops->prepare_mixture(d, &layer, &err));
     activation *in = new_rows(d, ROWS_INPUT, N_ROWS, WIDTH, input);
     activation *out = new_rows(d, ROWS_PRODUCT, N_ROWS, WIDTH, NULL);
-    const routes chosen = {(int32_t[N_ROWS * N_CHOSEN]){0}, (float[N_ROWS * N_CHOSEN]){0}};
+    const int64_t route_bytes = (int64_t)N_ROWS * N_CHOSEN * 4;
+    const routes chosen = {d->ops->alloc(d, route_bytes), d->ops->alloc(d, route_bytes)};
     route(d, &chosen, in, layer, model);
     d->ops->run_experts(d, out, in, &chosen, &layer, N_ROWS);
     add_shared(d, out, in, gate_up[N_EXPERTS], &down[N_EXPERTS]);

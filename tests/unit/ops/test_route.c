@@ -15,6 +15,7 @@ static const mixture_layer layers[] = {
     {.n_experts = 7, .n_chosen = 7, .renormalises = true, .scale = 1},
     {.n_experts = 1, .n_chosen = 1, .sigmoid = true, .scale = 1},
     {.n_experts = MAX_EXPERTS, .n_chosen = MAX_CHOSEN_EXPERTS, .sigmoid = true, .scale = 1},
+    {.n_experts = 128, .n_chosen = 3, .root_softplus = true, .renormalises = true, .scale = 1.5f},
 };
 
 typedef struct {
@@ -137,8 +138,6 @@ static void bias_chooses_but_does_not_weigh(void **state) {
 
 static void roots_of_softplus_match_near_zero_and_far(void **state) {
     (void)state;
-    if (!HARNESS_HAS(linear_groups))
-        return;
     mixture_layer layer = {
         .n_experts = 381, .n_chosen = 6, .root_softplus = true, .renormalises = true, .scale = 1.5f};
     static const float means[] = {0, -40, 17, 200};
