@@ -1,7 +1,8 @@
 #include "engine/placement.h"
 
 #include "base/buffer.h"
-#include "ops/cpu/cpu.h"
+#include "base/cores.h"
+#include "base/numbers.h"
 #include "ranks/world.h"
 
 static bool refuse_context_size(int32_t n_context_ranks, int32_t n_ranks, kaon_error *err) {

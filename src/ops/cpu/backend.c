@@ -1,5 +1,6 @@
 /* The CPU as a device: its memory, its profile and its table of ops. */
 #include "base/clock.h"
+#include "base/cores.h"
 #include "base/memory.h"
 #include "ops/backends.h"
 #include "ops/cpu/cpu.h"

@@ -106,9 +106,6 @@ bool cpu_reserve_scratch(device *d, int64_t shared_bytes, int64_t thread_bytes);
 /* Each op ends with this, for the profile. */
 void cpu_op_done(device *d, const char *name);
 
-/* threads.c */
-int usable_cores(void);
-
 /* team.c */
 /* The thread that calls parallel_for counts as one. */
 team *team_start(int n_threads, kaon_error *err);

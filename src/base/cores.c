@@ -1,13 +1,14 @@
-/* How many threads to use. */
+#include "base/cores.h"
+
 #include "base/file.h"
-#include "ops/cpu/cpu.h"
+#include "base/numbers.h"
 
 #include <limits.h>
-#include <omp.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The numbers that start a small system file; one that is absent reads as 0. */
 static void read_numbers(const char *folder, const char *name, long numbers[2]) {
@@ -26,7 +27,7 @@ static void read_numbers(const char *folder, const char *name, long numbers[2]) 
 static int allowed_cores(void) {
     cpu_set_t allowed, cores;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
-        return omp_get_num_procs();
+        return (int)sysconf(_SC_NPROCESSORS_ONLN);
     CPU_ZERO(&cores);
     for (int id = 0; id < CPU_SETSIZE; id++) {
         if (!CPU_ISSET(id, &allowed))
