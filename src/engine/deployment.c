@@ -7,6 +7,7 @@
 #include "engine/token_classes.h"
 #include "models/quantisation_config.h"
 #include "ranks/world.h"
+#include "sched/slack.h"
 #include "weights/hub.h"
 
 #include <inttypes.h>

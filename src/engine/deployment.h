@@ -34,11 +34,6 @@ typedef struct {
     bool ignores_index_type, ignores_cache_types, ignores_tail;
 } deployment;
 
-/* Steps are planned ahead for the case that every draft stands, so a sequence may hold pages past its end. */
-static inline int32_t slack_tokens(const step_limits *l) {
-    return l->n_drafts ? 3 * (l->n_drafts + 1) : 0;
-}
-
 /* NULL, or what the model or the options need that the CUDA back end lacks. */
 const char *deployment_cpu_only(const kaon_options *options, const json_t *config);
 

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/deployment.h"
+#include "sched/slack.h"
 #include "text/token_guide.h"
 
 #include <inttypes.h>

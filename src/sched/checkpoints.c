@@ -9,13 +9,6 @@ enum { MARGIN_TOKENS = PAGE_TOKENS + 8, MIN_MARGIN_GAP = 1024 };
 
 static const float SURE = 1, UNSURE = 0.25f;
 
-void sequence_find_turns(sequence *seq, int32_t user_token, int32_t assistant_token) {
-    for (int32_t i = seq->n_prompt - 1; i > 0 && !seq->header_at; i--)
-        seq->header_at = seq->tokens[i] == assistant_token ? i : 0;
-    for (int32_t i = 1; i < seq->header_at && !seq->first_user_at; i++)
-        seq->first_user_at = seq->tokens[i] == user_token ? i : 0;
-}
-
 /* The furthest that a prompt with the same whole pages can resume from. No checkpoint lies in the first page.
  */
 static int32_t last_page_end(const sequence *seq) {

@@ -2,15 +2,14 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "sched/slack.h"
 
 /* Dividing logits by less than this could overflow them, and would pick the likeliest token anyway. */
 static const float LOWEST_TEMPERATURE = 1e-5f;
 
 int32_t sequence_length_limit(const step_limits *limits) {
     int64_t n_pages = limits->n_pages - (int64_t)limits->slot_pages * max_int(limits->n_slots, 1);
-    /* Past its last token a sequence may hold the rows of a step in flight, of the next, and its drafts. */
-    int slack = limits->n_drafts ? 3 * (limits->n_drafts + 1) : 0;
-    return (int32_t)min_i64(limits->max_model_len, n_pages * PAGE_TOKENS - slack);
+    return (int32_t)min_i64(limits->max_model_len, n_pages * PAGE_TOKENS - slack_tokens(limits));
 }
 
 /* Clients recognise an overflow by these words. */
@@ -78,6 +77,13 @@ void sequence_free(sequence *seq) {
     if (seq->guide)
         seq->guide->free(seq->guide);
     token_list_free(&seq->stop_tokens);
+}
+
+void sequence_find_turns(sequence *seq, int32_t user_token, int32_t assistant_token) {
+    for (int32_t i = seq->n_prompt - 1; i > 0 && !seq->header_at; i--)
+        seq->header_at = seq->tokens[i] == assistant_token ? i : 0;
+    for (int32_t i = 1; i < seq->header_at && !seq->first_user_at; i++)
+        seq->first_user_at = seq->tokens[i] == user_token ? i : 0;
 }
 
 bool sequence_is_empty(const sequence *seq) {
