@@ -232,6 +232,78 @@ static void cuda_graphs_hold_nccl_in_a_world_of_one(void **state) {
     close_case(t, &job);
 }
 
+enum { HEADS = 4, LATENT = 512, ROTARY = 64, HEAD_DIM = 128 };
+
+typedef struct {
+    latent_layer layer;
+    activation *queries, *out;
+    step_seq seq;
+    batch b;
+    void *graph;
+} attention_job;
+
+/* One decode at the end of a seeded page. */
+static void prepare_attention(attention_job *job, device *d) {
+    enum { PAGE_VALUES = PAGE_TOKENS * (LATENT + ROTARY) };
+    kaon_error err;
+    matrix_part up = {DT_BF16, HEADS * 2 * HEAD_DIM, .reads_plain = true};
+    *job = (attention_job){.layer = {HEADS, LATENT, HEAD_DIM, ROTARY, HEAD_DIM,
+                                     d->ops->load_matrix(d, &up, 1, LATENT, &err), .score_scale = 0.5f,
+                                     .kv_type = DT_BF16},
+                           .queries = new_rows(d, ROWS_PLAIN, 1, HEADS * (HEAD_DIM + ROTARY), NULL),
+                           .out = new_rows(d, ROWS_INPUT, 1, HEADS * HEAD_DIM, NULL),
+                           .seq = {.n_rows = 1, .position = PAGE_TOKENS - 1, .tokens_at = -1}};
+    assert_true(job->layer.up && d->ops->prepare_latent(d, &job->layer, &err) &&
+                d->ops->finish_loading(d, &err));
+    static uint16_t page[PAGE_VALUES];
+    float *values = random_floats(1, PAGE_VALUES, 0, 1);
+    dtype_from_float(page, values, DT_BF16, PAGE_VALUES);
+    free(values);
+    job->b = harness_batch(d, &job->seq, 1, (int32_t[]){0}, 1);
+    job->b.pool = to_device(d, page, sizeof page);
+    job->b.page_bytes = sizeof page;
+    job->b.n_pages = 1;
+}
+
+static void capture_attention(void *context, device *d, int rank) {
+    (void)rank;
+    attention_job *job = context;
+    d->ops->begin_capture(d);
+    d->ops->latent_attention(d, job->out, FEED_PLAIN, job->queries, NULL, NULL, &job->layer, &job->b);
+    job->graph = d->ops->end_capture(d);
+}
+
+static float *replay_attention(const attention_job *job, device *d, uint64_t seed) {
+    float *queries = random_floats(seed, job->queries->width, 0, 1);
+    d->ops->write_rows(d, job->queries, queries, 1);
+    free(queries);
+    d->ops->replay(d, job->graph);
+    return read_back(d, job->out, FEED_PLAIN, 1);
+}
+
+/* Alone, NCCL has nothing to do for a sum or a gather in place. An exchange it carries out with its kernels.
+ */
+static void cuda_graphs_hold_an_exchange_by_nccl(void **state) {
+    (void)state;
+    device_options options = {.max_rows = 1, .max_seqs = 1, .max_context = PAGE_TOKENS};
+    thread_ranks *t = thread_ranks_open_group_of_one(options);
+    device *grouped = rank_device(t, 0), *plain = harness_open_with(options);
+    attention_job with, without;
+    prepare_attention(&with, grouped);
+    prepare_attention(&without, plain);
+    run_on_ranks(t, capture_attention, &with);
+    capture_attention(&without, plain, 0);
+    for (uint64_t seed = 2; seed < 5; seed++) {
+        float *got = replay_attention(&with, grouped, seed), *want = replay_attention(&without, plain, seed);
+        /* The means are rounded once more. */
+        assert_true(relative_error(got, want, with.out->width) <= 0x1p-8);
+        free(got);
+        free(want);
+    }
+    plain->ops->close(plain);
+    thread_ranks_close(t);
+}
+
 static void a_sum_is_rounded_as_trained(void **state) {
     (void)state;
     thread_ranks *t = thread_ranks_open(2, 1, (device_options){.threads = 1, .rounds_as_trained = true});
@@ -273,6 +345,7 @@ int main(int argc, char **argv) {
                                        cmocka_unit_test(cuda_many_rows_are_joined_in_waves),
                                        cmocka_unit_test(cuda_graphs_pause_for_the_host),
                                        cmocka_unit_test(cuda_graphs_hold_nccl_in_a_world_of_one),
+                                       cmocka_unit_test(cuda_graphs_hold_an_exchange_by_nccl),
                                        cmocka_unit_test(a_sum_is_rounded_as_trained),
                                        cmocka_unit_test(the_fence_reports_a_failed_group)};
     return cmocka_run_group_tests(tests, NULL, NULL);
