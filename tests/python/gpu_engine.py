@@ -37,9 +37,10 @@ def scores_of(logits, tokens):
 
 
 class Family:
-    def __init__(self, build_dir, folder, device, name):
+    def __init__(self, build_dir, folder, device, name, drafter=None):
+        """With the flags of its `drafter`, which may be none, the model is in the folder already."""
         self.name, self._command = name, (build_dir, folder, "--device", device, *SIZES)
-        self.drafter = write_drafting(folder, name, "mxfp4", **GPU_DRAFT)
+        self.drafter = write_drafting(folder, name, "mxfp4", **GPU_DRAFT) if drafter is None else drafter
         config = json.loads((folder / "config.json").read_text())
         # Among fewer choices, one that a rounding flips would move a row as far as a wrong cache does.
         if "index_topk" in config:
@@ -77,6 +78,7 @@ class Family:
         error, yardstick = ((values - exact).abs().quantile(0.8) for values in (ours, rounded))
         print(f"{label} {error:.4f} ({yardstick:.4f})")
         assert error <= 2 * yardstick
+        return yardstick
 
 
 @pytest.fixture(params=[*FAMILIES_WITH_EXPERTS, "deepseek_v41-gpu"])

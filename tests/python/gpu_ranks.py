@@ -3,7 +3,6 @@
 Ranks round their partial sums, so the limit is twice the error that transformers itself has in BF16.
 """
 
-import json
 import re
 import signal
 
@@ -12,19 +11,19 @@ import torch
 from cache_checks import HOST_TIER, from_host, reset
 from compare_logprobs import random_prompts
 from drafting import rig_drafter
-from gpu_engine import GPU_DRAFT, PROMPTS, SIZES, ask
+from gpu_engine import GPU_DRAFT, PROMPTS, SIZES, Family, ask
 from judging import assert_within_twice
 from make_checkpoint import in_format, random_tensors, write_checkpoint
-from oracle import Oracle, read_tensors
-from ranking import break_rank, descendants, last_event, open_stream, run, serve_ranks
+from oracle import Oracle
+from ranking import break_rank, descendants, last_event, open_stream, run
 from replaying import replay, run_of
-from serving import serve, start
-from sharding import WHOLE_EXPERTS, Case, changed, divisible
+from serving import start
+from sharding import N_EXPERTS, WHOLE_EXPERTS, Case, changed, divisible
 from stored_formats import FP8_BLOCK, MX_BLOCK
-from tiny_models import VOCAB, in_whole_bands
+from tiny_models import DEEPSEEK_FOR_GPU, VOCAB, in_whole_bands
 from trained_checks import steps_by_accepted
 
-QWEN, LINEAR, K3, GLM = "qwen3_5_moe", "kimi_linear", "kimi_k3", "glm_moe_dsa"
+QWEN, LINEAR, K3, GLM, DEEPSEEK = "qwen3_5_moe", "kimi_linear", "kimi_k3", "glm_moe_dsa", "deepseek_v41"
 # With the number of context ranks.
 SERVED = [
     (Case("llama", "bf16", 2), 1),
@@ -38,6 +37,8 @@ SERVED = [
     (Case(K3, "mxfp4", 2), 2),
     (Case(GLM, "fp8", 2), 1),
     (Case(GLM, "bf16", 2, True), 2),
+    (Case(DEEPSEEK, "fp8", 2), 1),
+    (Case(DEEPSEEK, "fp8", 2, True), 1),
 ]
 REPLAYED = [
     Case(QWEN, "fp8", 2),
@@ -49,24 +50,29 @@ REPLAYED = [
 N_NEW = 24
 
 
-def write(folder, case, **changes):
+def write(folder, case):
     """The config and tensors, in shapes that CUDA admits."""
-    config = divisible(case.name, case.n_ranks, FP8_BLOCK if case.stored == "fp8" else MX_BLOCK)
-    config = changed(in_whole_bands(config) if case.stored == "fp8" else config, changes)
+    if case.name == DEEPSEEK:
+        config = changed(DEEPSEEK_FOR_GPU, {"dspark_n_routed_experts": N_EXPERTS})
+    else:
+        config = divisible(case.name, case.n_ranks, FP8_BLOCK if case.stored == "fp8" else MX_BLOCK)
+        config = in_whole_bands(config) if case.stored == "fp8" else config
     config |= {"head_dim": 64} if case.name == "llama" else {}
     tensors = in_format(random_tensors(config, torch.bfloat16), config, case.stored)
     write_checkpoint(folder, config, tensors)
     return config, tensors
 
 
-def write_served(folder, case, device):
-    """The flags. Among fewer keys, one that a rounding flips would move a row as far as a wrong sum does."""
-    model = write(folder, case, index_topk=160)
-    flags = ["--device", device, *SIZES, *[WHOLE_EXPERTS] * case.whole_experts]
+def write_family(build_dir, folder, device, case):
+    """Its `drafter` has all the flags that the case needs."""
+    model, flags = write(folder, case), [WHOLE_EXPERTS] * case.whole_experts
     if case.drafts:
-        drafter = rig_drafter(folder, *model, intermediate_size=80, **GPU_DRAFT)
-        flags += *drafter, "--num-speculative-tokens", 2
-    return flags
+        flags += (
+            *rig_drafter(folder, *model, intermediate_size=80, **GPU_DRAFT),
+            "--num-speculative-tokens",
+            2,
+        )
+    return Family(build_dir, folder, device, case.name, flags)
 
 
 @pytest.mark.parametrize("case", REPLAYED, ids=str)
@@ -88,21 +94,6 @@ def scores_of_replies(server, results):
     return torch.cat([torch.tensor(row[r.n_prompt : -1]) for row, r in zip(rows, results, strict=True)])
 
 
-def assert_alike(folder, results, alone):
-    """A few flipped choices would decide a mean."""
-    model = json.loads((folder / "config.json").read_text()), read_tensors(folder)
-    exact, rounded = (
-        torch.cat([oracle.score(result.tokens)[0][result.n_prompt - 1 :] for result in results])
-        for oracle in (Oracle(*model), Oracle(*model, torch.bfloat16, "bf16", "fp8"))
-    )
-    ours = torch.tensor([value for result in results for value in result.logprobs])
-    from_one, from_exact, yardstick = (
-        errors.abs().quantile(0.8) for errors in (ours - alone, ours - exact, rounded - exact)
-    )
-    print(f"from one rank {from_one:.4f}, from transformers {from_exact:.4f} ({yardstick:.4f})")
-    assert max(from_one, from_exact) <= 2 * yardstick
-
-
 def assert_a_restore_equals_a_hit(server):
     replies = []
     for restores in (False, True):
@@ -116,14 +107,18 @@ def assert_a_restore_equals_a_hit(server):
 
 @pytest.mark.parametrize(("case", "n_context_ranks"), SERVED, ids=str)
 def test_two_ranks_serve_as_one(build_dir, tmp_path, gpu, case, n_context_ranks):
-    flags = write_served(tmp_path, case, gpu)
+    family = write_family(build_dir, tmp_path, gpu, case)
     caching = *HOST_TIER, "--state-checkpoint-interval-tokens", 128
-    with serve_ranks(build_dir, tmp_path, 2, "-dcp", n_context_ranks, *flags, *caching) as group:
+    with family.serve("-tp", 2, "-dcp", n_context_ranks, *family.drafter, *caching) as group:
         results, _ = ask(group, PROMPTS, max_tokens=N_NEW)
         assert not case.drafts or all(steps_by_accepted(group)[:2]), "drafts must both stand and fall"
         assert_a_restore_equals_a_hit(group)
-    with serve(build_dir, tmp_path, *flags) as alone:
-        assert_alike(tmp_path, results, scores_of_replies(alone, results))
+    with family.serve() as alone:
+        wanted = scores_of_replies(alone, results)
+    ours = torch.tensor([value for result in results for value in result.logprobs])
+    distance = (ours - wanted).abs().quantile(0.8)
+    print(f"from one rank {distance:.4f}")
+    assert distance <= 2 * family.judge("from the oracle", results)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +126,11 @@ def test_two_ranks_serve_as_one(build_dir, tmp_path, gpu, case, n_context_ranks)
 )
 def test_collectives_inside_a_launch_change_no_bit(build_dir, tmp_path, gpu, case, n_context_ranks):
     """Here the ranks map each other's memory as processes, and on one card take turns on it."""
-    flags = *write_served(tmp_path, case, gpu), "-dcp", n_context_ranks, "--one-launch-layers", "on"
+    family = write_family(build_dir, tmp_path, gpu, case)
+    flags = *family.drafter, "-tp", 2, "-dcp", n_context_ranks, "--one-launch-layers", "on"
     replies = []
     for choice in ("off", "on"):
-        with serve_ranks(build_dir, tmp_path, 2, *flags, "--one-launch-collectives", choice) as group:
+        with family.serve(*flags, "--one-launch-collectives", choice) as group:
             replies.append(ask(group, PROMPTS[-1:], max_tokens=8))
             assert "is split at" not in group.log
     assert replies[0] == replies[1]
