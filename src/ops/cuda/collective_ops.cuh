@@ -20,10 +20,8 @@ void await_with_ranks(CudaDevice *d, cudaEvent_t event);
 bool may_never_drain(CudaDevice *d);
 
 // A graph cannot wait for the host's own collectives. So a capture is cut at each, and the part before it is
-// kept as a pause.
+// kept as a pause. No second stream may run past a collective.
 struct Pause;
-// If so, no second stream may run past a collective.
-bool captures_pause(const CudaDevice *d);
 // Those of the capture that has just ended, or NULL. They run before its last part.
 Pause *take_pauses(CudaDevice *d);
 void run_pauses(CudaDevice *d, const Pause *first);

@@ -112,11 +112,6 @@ bool connect(CudaDevice *d, Link *link, kaon_error *err) {
 
 const Transport host_transport = {connect, gather, exchange, sum, nullptr};
 
-bool captures_pause(const CudaDevice *d) {
-    const Collectives *c = d->collectives;
-    return c && (c->all.transport == &host_transport || c->context.transport == &host_transport);
-}
-
 Pause *take_pauses(CudaDevice *d) {
     return d->collectives ? std::exchange(d->collectives->pauses, nullptr) : nullptr;
 }
