@@ -4,7 +4,6 @@
 #include "base/memory.h"
 #include "engine/placement.h"
 #include "engine/runner.h"
-#include "engine/token_classes.h"
 #include "models/quantisation_config.h"
 #include "ranks/world.h"
 #include "sched/slack.h"
@@ -291,7 +290,6 @@ bool deployment_read(deployment *p, const kaon_options *o, device_kind kind, con
            declare_caches(p, o, err) && read_limits(p, o, err) && read_cache_limits(p, o, err) &&
            read_online_quant(p, o, err) &&
            (!with_weights || (p->checkpoint = checkpoint_open(folder, NULL, err))) &&
-           (!with_weights || token_classes_read(&p->token_classes, p->model, o, folder, err)) &&
            (!p->speculation.model || !with_weights || open_draft_weights(p, err)) && bind_all(p, NULL, err) &&
            (!p->checkpoint || checkpoint_check_all_used(p->checkpoint, err)) &&
            (!p->draft_checkpoint || checkpoint_check_all_used(p->draft_checkpoint, err));

@@ -22,7 +22,7 @@ typedef struct {
     step_limits limits;    /* the pool's fields and max_words are set by deployment_fit */
     online_quant *online;  /* or NULL */
     bool quantises_inputs, rounds_as_trained;
-    int32_t *token_classes; /* or NULL */
+    int32_t *token_classes; /* or NULL; set before deployment_load, and freed with the rest */
     tunings tunings;
     int32_t threads;
     int64_t kv_cache_tokens;

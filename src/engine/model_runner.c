@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/placement.h"
+#include "engine/token_classes.h"
 #include "ranks/world.h"
 
 #include <inttypes.h>
@@ -118,13 +119,15 @@ static bool load(model_runner *r, int64_t *free_at_start, kaon_error *err) {
 }
 
 static bool start(model_runner *r, const kaon_options *options, const char *folder, const json_t *config,
-                  kaon_error *err) {
+                  const tokenizer *loaded_tokenizer, kaon_error *err) {
     double started = clock_seconds();
     deployment *p = &r->deployment;
     device_kind kind;
     if (!device_choose(&kind, options->device, deployment_cpu_only(options, config), err) ||
-        !deployment_read(p, options, kind, folder, config, err) || !world_end_downloads(err) ||
-        !check_ranks(p, options->model, folder, err))
+        !deployment_read(p, options, kind, folder, config, err) ||
+        (p->checkpoint &&
+         !token_classes_read(&p->token_classes, p->model, loaded_tokenizer, options, folder, err)) ||
+        !world_end_downloads(err) || !check_ranks(p, options->model, folder, err))
         return false;
     device_options sizes = deployment_device_options(p);
     r->device = device_open(kind, &sizes, err);
@@ -142,8 +145,8 @@ static bool start(model_runner *r, const kaon_options *options, const char *fold
     return world_agree(open_host_tier(r, err), err);
 }
 
-runner *model_runner_open(const kaon_options *options, const char *folder, const json_t *config,
-                          kaon_error *err) {
+runner *model_runner_open_with(const kaon_options *options, const char *folder, const json_t *config,
+                               const tokenizer *loaded, kaon_error *err) {
     model_runner *r = xcalloc(1, sizeof *r);
     r->base = (runner){.launch = model_runner_launch,
                        .collect = model_runner_collect,
@@ -151,8 +154,13 @@ runner *model_runner_open(const kaon_options *options, const char *folder, const
                        .copy = model_runner_copy,
                        .start_transfer = start_transfer,
                        .poll_transfer = poll_transfer};
-    if (start(r, options, folder, config, err))
+    if (start(r, options, folder, config, loaded, err))
         return &r->base;
     close_runner(&r->base);
     return NULL;
+}
+
+runner *model_runner_open(const kaon_options *options, const char *folder, const json_t *config,
+                          kaon_error *err) {
+    return model_runner_open_with(options, folder, config, NULL, err);
 }

@@ -76,9 +76,13 @@ static bool check_before_download(const opening *o, kaon_error *err) {
     return ok;
 }
 
+static bool is_tokenizer_apart(const kaon_options *options) {
+    return options->tokenizer && strcmp(options->tokenizer, options->model) != 0;
+}
+
 static bool find_tokenizer(opening *o, kaon_error *err) {
     const char *own = o->options->model, *name = o->options->tokenizer;
-    bool apart = name && strcmp(name, own) != 0;
+    bool apart = is_tokenizer_apart(o->options);
     o->tokenizer_folder = apart ? hub_resolve(&(hub_request){.model = name, .files = HUB_TEXT}, err)
                                 : resolve_model(o, HUB_TEXT, err);
     if (o->tokenizer_folder && tokenizer_exists(o->tokenizer_folder))
@@ -102,21 +106,21 @@ static void *load_text(void *context) {
     return NULL;
 }
 
-/* A follower has not fetched the tokenizer, from which some models take token classes. */
-static unsigned runner_files(const kaon_options *options, const json_t *config) {
+static bool needs_token_classes(const opening *o) {
     kaon_error later; /* deployment_read will say what is wrong */
-    model *m = model_create(config, &later);
-    bool reads_own_tokenizer =
-        m && m->n_token_classes && (!options->tokenizer || strcmp(options->tokenizer, options->model) == 0);
+    model *m = o->dummy ? NULL : model_create(o->config, &later);
+    bool needs = m && m->n_token_classes;
     if (m)
         m->ops->free(m);
-    return HUB_WEIGHTS | (reads_own_tokenizer ? HUB_TEXT : 0);
+    return needs;
 }
 
-static runner *open_runner(const opening *o, kaon_error *err) {
-    char *folder =
-        o->dummy ? xstrdup(o->model_folder) : resolve_model(o, runner_files(o->options, o->config), err);
-    runner *r = folder ? model_runner_open(o->options, folder, o->config, err) : NULL;
+/* `loaded` may be NULL. A follower has not even fetched the tokenizer. */
+static runner *open_runner(const opening *o, const tokenizer *loaded, kaon_error *err) {
+    bool fetches_text = !loaded && !is_tokenizer_apart(o->options) && needs_token_classes(o);
+    char *folder = o->dummy ? xstrdup(o->model_folder)
+                            : resolve_model(o, HUB_WEIGHTS | (fetches_text ? HUB_TEXT : 0), err);
+    runner *r = folder ? model_runner_open_with(o->options, folder, o->config, loaded, err) : NULL;
     free(folder);
     return r;
 }
@@ -132,17 +136,17 @@ static bool check_text(const opening *o, const step_limits *limits, kaon_error *
                         size, limits->vocab_size);
 }
 
-/* A large tokenizer takes a good part of a second to load, which the weights hide. */
+/* A large tokenizer takes a good part of a second to load, which the weights hide unless they need it. */
 static kaon_engine *load_and_start(opening *o, kaon_error *err) {
     pthread_t thread;
-    bool threaded = pthread_create(&thread, NULL, load_text, o) == 0;
-    runner *r = open_runner(o, err);
+    bool threaded = !needs_token_classes(o) && pthread_create(&thread, NULL, load_text, o) == 0;
+    if (!threaded)
+        load_text(o);
+    runner *r = open_runner(o, threaded ? NULL : o->text.tokenizer, err);
     if (r && world_group())
         r = lockstep_lead(r, err);
     if (threaded)
         pthread_join(thread, NULL);
-    else
-        load_text(o);
     if (r && check_text(o, &r->limits, err))
         return engine_start(r, &o->text, o->options);
     if (r)
@@ -174,7 +178,7 @@ kaon_engine *kaon_open(const kaon_options *options, kaon_error *err) {
 
 bool engine_follow(const kaon_options *options, kaon_error *err) {
     opening o;
-    runner *r = begin_opening(&o, options, err) ? open_runner(&o, err) : NULL;
+    runner *r = begin_opening(&o, options, err) ? open_runner(&o, NULL, err) : NULL;
     end_opening(&o);
     if (r)
         lockstep_follow(r);

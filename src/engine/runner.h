@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "cache/moves.h"
 #include "ops/plan.h"
+#include "text/tokenizer.h"
 
 typedef struct runner runner;
 
@@ -30,3 +31,6 @@ bool uses_dummy_weights(const kaon_options *options);
  * `folder` holds the weights unless they are dummies; `config` has its overrides applied. */
 runner *model_runner_open(const kaon_options *options, const char *folder, const json_t *config,
                           kaon_error *err);
+/* The same, for a caller that has loaded the tokenizer, which a model with token classes needs too. */
+runner *model_runner_open_with(const kaon_options *options, const char *folder, const json_t *config,
+                               const tokenizer *loaded, kaon_error *err);

@@ -16,17 +16,19 @@ static tokenizer *load_tokenizer(const kaon_options *options, const char *own_fo
     return t;
 }
 
-bool token_classes_read(int32_t **classes, const model *m, const kaon_options *options, const char *folder,
-                        kaon_error *err) {
+bool token_classes_read(int32_t **classes, const model *m, const tokenizer *loaded,
+                        const kaon_options *options, const char *folder, kaon_error *err) {
     if (!m->n_token_classes)
         return true;
-    tokenizer *t = load_tokenizer(options, folder, err);
+    tokenizer *own = loaded ? NULL : load_tokenizer(options, folder, err);
+    const tokenizer *t = loaded ? loaded : own;
     if (!t)
         return refuse_within(err, "Engram takes its token classes from the tokenizer");
     /* Ids that only pad the vocabulary stay in class 0. */
     *classes = xcalloc((size_t)max_int(m->vocab_size, tokenizer_size(t)), sizeof **classes);
     int32_t n_classes = tokenizer_classes(t, *classes);
-    tokenizer_free(t);
+    if (own)
+        tokenizer_free(own);
     return n_classes == m->n_token_classes ||
            refuse_field(
                err, "tokenizer",

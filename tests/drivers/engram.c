@@ -76,7 +76,7 @@ static bool run(binder *b, const json_t *config, const json_t *job, const char *
         return false;
     m.n_token_classes = c.n_classes;
     bool ok = json_member(job, "dummy") || ((b->checkpoint = checkpoint_open(folder, NULL, b->err)) &&
-                                            token_classes_read(&classes, &m, &options, folder, b->err));
+                                            token_classes_read(&classes, &m, NULL, &options, folder, b->err));
     b->token_classes = classes;
     b->quantisation = model_quantisation(config);
     ok = ok && fetch(b, &c, job, m.vocab_size, hidden);
