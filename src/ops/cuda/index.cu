@@ -14,7 +14,7 @@ constexpr int ROW_ALIGNMENT = 32; // of scores, which are then stored in whole s
 
 Scratch::Scratch(const CudaDevice *d, const index_layer *layer) {
     const int64_t max_rows = d->options.max_rows;
-    stride = round_up_i64(max_int(d->options.max_context, 1), ROW_ALIGNMENT);
+    stride = round_up_i64(max_int(deal_of(d).most_keys(d->options.max_context), 1), ROW_ALIGNMENT);
     weights_at = max_rows * HEADS * DIM * dtype_bytes(layer->cache_type);
     scores_at = weights_at + max_rows * HEADS * sizeof(float);
     n_scores = min_i64(max_rows * stride, max_i64(LEAST_WAVE_ROWS * stride, LEAST_WAVE_SCORES));
@@ -23,7 +23,8 @@ Scratch::Scratch(const CudaDevice *d, const index_layer *layer) {
 
 Work make_work(const CudaDevice *d, const index_layer *layer, const batch *b, int top_k) {
     auto *scratch = static_cast<uint8_t *>(d->scratch);
-    return {*layer, *b, top_k, scratch, reinterpret_cast<float *>(scratch + Scratch(d, layer).weights_at)};
+    return {*layer,    *b, top_k, scratch, reinterpret_cast<float *>(scratch + Scratch(d, layer).weights_at),
+            deal_of(d)};
 }
 
 key_scores scratch_scores(const CudaDevice *d, const index_layer *layer) {
@@ -33,8 +34,9 @@ key_scores scratch_scores(const CudaDevice *d, const index_layer *layer) {
 
 CUtensorMap key_map(CudaDevice *d, const Work &work) {
     const int key_bytes = DIM * work.value_bytes();
-    return tile_map(d, work.step.pool, 1, work.step.n_pages * work.step.page_bytes / key_bytes, key_bytes,
-                    key_bytes, PAGE_TOKENS);
+    const int64_t offset = work.layer.page_offset, bytes = work.step.n_pages * work.step.page_bytes - offset;
+    return tile_map(d, work.step.pool + offset, 1, bytes / key_bytes, key_bytes, key_bytes,
+                    PAGE_TOKENS / work.deal.n_storing());
 }
 
 namespace {
@@ -50,7 +52,7 @@ __global__ __launch_bounds__(INPUT_WARPS * 32) void index_vectors(const __grid_c
     const RowInputs inputs(work, task / row_warps < work.step.n_rows ? task / row_warps : RowInputs::NO_ROW);
     wait_for_previous();
     if (first_head == HEADS)
-        return inputs.write_key(work, in);
+        return inputs.write_key(work, in, work.deal);
     if (inputs.place.n_keys <= work.top_k)
         return;
     for (int head = first_head; head < first_head + warp_heads; head++)
@@ -67,7 +69,7 @@ struct ScoringBlock {
     Scanner::Memory totals;
 };
 
-template <bool FP8>
+template <bool FP8, bool RANKS>
 __global__ __launch_bounds__(THREADS, 1) void index_scores(const __grid_constant__ Work work,
                                                            const __grid_constant__ CUtensorMap map, Wave wave,
                                                            key_scores out) {
@@ -78,14 +80,14 @@ __global__ __launch_bounds__(THREADS, 1) void index_scores(const __grid_constant
     if (wave.n_parts) {
         const int first = blockIdx.x / wave.n_parts * JOB_ROWS, row = wave.first_row + first;
         job = make_job(row, min(JOB_ROWS, wave.n_rows - first), find_row(work.step, row),
-                       {(int)blockIdx.x % wave.n_parts, wave.n_parts});
+                       {(int)blockIdx.x % wave.n_parts, wave.n_parts}, work.deal_for<RANKS>());
     } else {
         Scanner scanner = {memory.totals};
-        deal_decodes(memory.own.job, scanner, work, wave.first_row, wave.n_rows);
+        deal_decodes<RANKS>(memory.own.job, scanner, work, wave.first_row, wave.n_rows);
         __syncthreads();
         job = memory.own.job;
     }
-    Scorer<FP8> scorer = {work, map, memory.own, uniform_job(job)};
+    Scorer<FP8, RANKS> scorer = {work, map, memory.own, uniform_job(job)};
     scorer.start();
     wait_for_previous();
     scorer.fetch_new_pages();
@@ -94,14 +96,6 @@ __global__ __launch_bounds__(THREADS, 1) void index_scores(const __grid_constant
         return [to = out.values + row * out.stride + first_key](int key, float score) { to[key] = score; };
     });
 }
-
-struct SelectingBlock {
-    static constexpr int HELD = 2 * MAX_SURVIVORS; // so that two fit an SM
-    Scanner::Memory totals;
-    SelectMemory own;
-
-    static int bytes() { return sizeof(SelectingBlock) - (MOST_HELD - HELD) * sizeof(uint32_t); }
-};
 
 __device__ int hold_row(const HeldSearch &search, const float *scores) {
     uint32_t *orders = search.memory.orders;
@@ -125,22 +119,24 @@ __device__ int hold_row(const HeldSearch &search, const float *scores) {
     return n_keys;
 }
 
+template <bool RANKS>
 __global__ __launch_bounds__(THREADS, 2) void index_select(const __grid_constant__ selection out,
                                                            const __grid_constant__ batch step, int first_row,
-                                                           key_scores scores) {
+                                                           key_scores scores, KeyDeal deal) {
     extern __shared__ __align__(1024) uint8_t shared[];
     auto &memory = *reinterpret_cast<SelectingBlock *>(shared);
     let_next_start();
     const int row = first_row + blockIdx.x;
     const RowPlace place = find_row(step, row);
     Scanner scanner = {memory.totals};
-    Selector selector = {{memory.own, scanner, out, row, place.n_keys, step.words + place.pages_at}};
+    const int n_keys = RANKS ? deal.count(place.n_keys) : place.n_keys;
+    Selector selector = {{memory.own, scanner, out, row, n_keys, step.words + place.pages_at, RANKS}};
     wait_for_previous();
-    if (place.n_keys <= out.top_k)
+    if (n_keys <= out.top_k)
         return selector.list_all();
     RowExchange alone = {};
     const float *own = scores.values + row * scores.stride;
-    const bool holds_row = place.n_keys <= SelectingBlock::HELD && out.top_k <= MAX_SURVIVORS;
+    const bool holds_row = n_keys <= SelectingBlock::HELD && out.top_k <= MAX_SURVIVORS;
     if (const int n_held = holds_row ? hold_row(selector, own) : selector.hold_survivors(own, alone))
         selector.end_search(n_held, holds_row);
 }
@@ -157,13 +153,19 @@ void launch_scores(CudaDevice *d, const Work &work, const Wave &wave, const key_
     const int n_blocks = wave.n_parts ? ceil_div(wave.n_rows, JOB_ROWS) * wave.n_parts
                          : are_few    ? d->n_sms
                                       : wave.n_rows + 3 * d->n_sms;
-    launch(d, work.value_bytes() == 1 ? index_scores<true> : index_scores<false>,
-           {dim3(n_blocks), THREADS, sizeof(ScoringBlock)}, work, key_map(d, work), wave, out);
+    const bool is_fp8 = work.value_bytes() == 1;
+    const auto kernel = scoring_group(d) ? is_fp8 ? index_scores<true, true> : index_scores<false, true>
+                        : is_fp8 ? index_scores<true, false>
+                                         : index_scores<false, false>;
+    launch(d, kernel, {dim3(n_blocks), THREADS, sizeof(ScoringBlock)}, work, key_map(d, work), wave, out);
 }
 
-void launch_select(CudaDevice *d, const selection &out, const batch &b, int first_row, int n_rows,
-                   const key_scores &scores) {
-    launch(d, index_select, {dim3(n_rows), THREADS, SelectingBlock::bytes()}, out, b, first_row, scores);
+void select_rows(CudaDevice *d, const selection &out, const batch &b, int first_row, int n_rows,
+                 const key_scores &scores, int64_t room_at) {
+    if (scoring_group(d))
+        select_among_ranks(d, out, b, first_row, n_rows, scores, room_at);
+    else
+        launch_select(d, out, b, first_row, n_rows, scores);
 }
 
 // Into how many runs a prefill's pages are best cut, given that blocks run in rounds of one on each SM.
@@ -179,8 +181,9 @@ int choose_parts(int n_sms, int n_rows, int n_keys) {
     return best;
 }
 
-// Calls run(wave, the most keys that its rows see, rounded up) for all rows. The host knows how long a
-// prefill is, so rows that need no scores make a wave of their own, with no keys.
+// Calls run(wave, the most keys that a rank scores of its rows, rounded up) for all rows. All ranks have the
+// same waves. The host knows how long a prefill is, so rows that need no scores make a wave of their own,
+// with no keys.
 template <class Run>
 void for_each_wave(const CudaDevice *d, const Work &work, Run run) {
     const batch &b = work.step;
@@ -191,7 +194,8 @@ void for_each_wave(const CudaDevice *d, const Work &work, Run run) {
         run(Wave{row, min_int(most_decode_rows, n_decode_rows - row), 0}, scratch.stride);
     int n_done = n_decode_rows;
     for (const step_seq *seq = b.host_seqs + b.n_decodes; seq < b.host_seqs + b.n_seqs; seq++) {
-        const int n_keys = seq->position + seq->n_rows, stride = round_up(n_keys, ROW_ALIGNMENT);
+        const int n_keys = seq->position + seq->n_rows;
+        const int stride = round_up(work.deal.most_keys(n_keys), ROW_ALIGNMENT);
         if (n_keys <= work.top_k)
             continue;
         const int first = seq->first_row + max_int(work.top_k - seq->position, 0),
@@ -203,7 +207,8 @@ void for_each_wave(const CudaDevice *d, const Work &work, Run run) {
             fitting >= end - first ? end - first : fitting / LEAST_WAVE_ROWS * LEAST_WAVE_ROWS;
         for (int row = first; row < end; row += most_rows) {
             const int n_rows = min_int(most_rows, end - row);
-            run(Wave{row, n_rows, choose_parts(d->n_sms, n_rows, n_keys - (end - row - n_rows))}, stride);
+            const int n_scored = work.deal.most_keys(n_keys - (end - row - n_rows));
+            run(Wave{row, n_rows, choose_parts(d->n_sms, n_rows, n_scored)}, stride);
         }
         n_done = end;
     }
@@ -212,6 +217,13 @@ void for_each_wave(const CudaDevice *d, const Work &work, Run run) {
 }
 
 } // namespace
+
+void launch_select(CudaDevice *d, const selection &out, const batch &b, int first_row, int n_rows,
+                   const key_scores &scores) {
+    launch(d, scoring_group(d) ? index_select<true> : index_select<false>,
+           {dim3(n_rows), THREADS, SelectingBlock::bytes()}, out, b, first_row, scores, deal_of(d));
+}
+
 } // namespace indexer
 
 using namespace indexer;
@@ -227,7 +239,9 @@ bool cuda_prepare_index(device *base, const index_layer *layer, kaon_error *err)
                       layer->rotary_dim, DIM);
     if (layer->cache_type != DT_BF16 && layer->cache_type != DT_FP8)
         return refuse(err, "the GPU keeps index keys in BF16 or FP8, not %s", dtype_name(layer->cache_type));
-    return reserve_scratch(as_cuda(base), Scratch(as_cuda(base), layer).end, err);
+    CudaDevice *d = as_cuda(base);
+    const int64_t bytes = Scratch(d, layer).end;
+    return scoring_group(d) ? prepare_ranks(d, bytes, err) : reserve_scratch(d, bytes, err);
 }
 
 void cuda_select_keys(device *base, const selection *out, activation *queries, activation *keys,
@@ -241,7 +255,7 @@ void cuda_select_keys(device *base, const selection *out, activation *queries, a
         const key_scores scores = {scratch_scores(d, layer).values - wave.first_row * stride, stride};
         if (stride)
             launch_scores(d, work, wave, scores);
-        launch_select(d, *out, *b, wave.first_row, wave.n_rows, scores);
+        select_rows(d, *out, *b, wave.first_row, wave.n_rows, scores, Scratch(d, layer).end);
     });
 }
 
@@ -255,5 +269,5 @@ void cuda_score_keys(device *base, const key_scores *out, activation *queries, a
 }
 
 void cuda_best_keys(device *d, const selection *out, const key_scores *scores, const batch *b) {
-    launch_select(as_cuda(d), *out, *b, 0, b->n_rows, *scores);
+    select_rows(as_cuda(d), *out, *b, 0, b->n_rows, *scores, 0);
 }

@@ -8,12 +8,16 @@
 // Blocks wait for each other, and all do become resident: earlier kernels end without them, and a later one
 // starts only when all of them have. Each does its part of a step before it waits for that step's results.
 // Counters and mail are touched only after the kernel before has ended.
+//
+// One of several ranks does all this with its own keys, and then ends each row's search with its peers.
 #include "ops/cuda/index_inputs.cuh"
-#include "ops/cuda/index_scores.cuh"
+#include "ops/cuda/index_peers.cuh"
+#include "ops/cuda/index_product.cuh"
 #include "ops/cuda/index_select.cuh"
 #include "ops/cuda/kernels.cuh"
-#include "ops/cuda/product_skinny.cuh"
 #include "ops/cuda/products.cuh"
+
+#include <new>
 
 namespace indexer {
 namespace {
@@ -21,7 +25,6 @@ namespace {
 constexpr int MAX_ROWS = SKINNY_MAX_ROWS;
 constexpr int COUNTER_STRIDE = 32; // the grid's counter and then each row's have a cache line each
 constexpr int LEAST_PART_KEYS = 4096;
-constexpr int PRODUCT_BARRIER = 8, PRODUCT_WARPS = skinny::SkinnyProduct<8, false>::THREADS / 32;
 
 // It is empty between launches.
 struct Mail {
@@ -31,10 +34,15 @@ struct Mail {
     uint32_t orders[MAX_ROWS][MOST_HELD]; // of the scores of rows that one block holds whole
 };
 
-// What CudaDevice::index_lasting points to.
 struct Lasting {
     unsigned counters[1 + MAX_ROWS][COUNTER_STRIDE];
     Mail mail;
+};
+
+// What CudaDevice::index_lasting points to.
+struct LastingRecord {
+    Lasting *on_device;
+    const Peers *peers; // NULL on one rank
 };
 
 // In the scratch memory.
@@ -57,6 +65,7 @@ struct Arguments {
     Lasting *lasting;
     bool keeps_all_scores;
     int block_heads; // of one row: a block makes their queries
+    Peers peers;
 };
 
 struct SelectJob {
@@ -76,51 +85,6 @@ struct Memory {
 
 static_assert(sizeof(SelectMemory) <= ScoreMemory::TILE_BYTES);
 
-template <int N_THREADS>
-struct InsideIndexer {
-    __device__ int block() const { return blockIdx.x; }
-    __device__ int n_blocks() const { return gridDim.x; }
-    __device__ void sync() const { sync_named(PRODUCT_BARRIER, N_THREADS); }
-    __device__ void let_next_start() const {}
-    __device__ void wait_for_previous() const { ::wait_for_previous(); }
-};
-
-// Keys will lie where the ring was. A barrier that is still valid overwrites them when the GPU switches
-// processes.
-template <int M, int STAGE_BYTES, int N_STAGES>
-__device__ void retire(skinny::RingOf<M, STAGE_BYTES, N_STAGES> ring) {
-    ring.stage = threadIdx.x / 2;
-    if (ring.stage < N_STAGES)
-        asm volatile(
-            "mbarrier.inval.shared::cta.b64 [%0];" ::"r"(threadIdx.x % 2 ? ring.full() : ring.empty())
-            : "memory");
-}
-
-template <int M>
-__device__ void project_rows(const skinny::Jobs &jobs, uint8_t *shared) {
-    using Stage = skinny::SkinnyProduct<M, false>;
-    static_assert(sizeof(Stage) == sizeof jobs && skinny::Ring<M>::SHARED_BYTES <= ScoreMemory::TILE_BYTES);
-    if (uniform_warp() >= Stage::THREADS / 32)
-        return;
-    const InsideIndexer<Stage::THREADS> place;
-    reinterpret_cast<const Stage &>(jobs).run(place, shared);
-    place.sync();
-    retire(skinny::Ring<M>{{shared_address(shared)}});
-}
-
-__device__ void project(const skinny::Jobs &jobs, uint8_t *shared) {
-    if (blockIdx.x >= jobs.jobs[0].w.split.n_blocks)
-        return;
-    if (jobs.n_rows <= 8)
-        project_rows<8>(jobs, shared);
-    else if (jobs.n_rows <= 16)
-        project_rows<16>(jobs, shared);
-    else if (jobs.n_rows <= 32)
-        project_rows<32>(jobs, shared);
-    else
-        project_rows<64>(jobs, shared);
-}
-
 // Of one of the sequences, each of which has a thread.
 __device__ int some_context(const batch &step) {
     const step_seq &seq = step.seqs[min(threadIdx.x, step.n_seqs - 1)];
@@ -129,6 +93,7 @@ __device__ int some_context(const batch &step) {
 }
 
 // Without scores nothing is projected, and no block needs another.
+template <bool RANKS>
 __device__ void serve_short_row(const Arguments &a, Memory &memory) {
     const int row = min(blockIdx.x, a.work.step.n_rows - 1);
     const RowInputs inputs(a.work, row);
@@ -137,18 +102,17 @@ __device__ void serve_short_row(const Arguments &a, Memory &memory) {
     if (row != blockIdx.x)
         return;
     if (threadIdx.x / 32 == WARPS - 1)
-        inputs.write_key(a.work, a.in);
-    HeldSearch{
-        memory.selecting, scanner, a.out, row, inputs.place.n_keys, a.work.step.words + inputs.place.pages_at}
-        .list_all();
+        inputs.write_key(a.work, a.in, a.work.deal_for<RANKS>());
+    const int32_t *pages = a.work.step.words + inputs.place.pages_at;
+    RankSearch({memory.selecting, scanner, a.out, row, inputs.place.n_keys, pages}, a.work.deal_for<RANKS>())
+        .list_stored();
 }
 
 // The scanner has a thread for each row. A short one gets a block that has nothing to score, if there is one.
-__device__ void deal_rows(SelectJob &job, Scanner &scanner, const Work &work) {
+__device__ void deal_rows(SelectJob &job, Scanner &scanner, const Work &work, const KeyDeal &deal) {
     const int row = scanner.thread();
     const RowPlace place = row < work.step.n_rows ? find_row(work.step, row) : RowPlace{};
-    const bool is_shared = place.n_keys > MOST_HELD;
-    const int most_parts = is_shared ? place.n_keys / LEAST_PART_KEYS : 1;
+    const int n_own = deal.count(place.n_keys), most_parts = n_own > MOST_HELD ? n_own / LEAST_PART_KEYS : 1;
     if (row == 0)
         job = {};
     const Share share =
@@ -157,24 +121,15 @@ __device__ void deal_rows(SelectJob &job, Scanner &scanner, const Work &work) {
         job = {row, place.n_keys, place.pages_at, share};
 }
 
-// The last blocks start only when the kernel before leaves their SMs, so the first bring their weights to L2.
-__device__ void prefetch_late_weights(const skinny::Tiles &w) {
-    const int late = w.split.n_blocks - 1 - blockIdx.x, tile = w.first(late) + lane_index();
-    if (late <= (int)blockIdx.x || tile >= w.first(late + 1))
-        return;
-    const skinny::Position at = w.position(tile);
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&w.tiles.map),
-                 "r"(w.tiles.column(at.k)), "r"(w.tiles.row(at.band, at.k))
-                 : "memory");
-}
-
 // The product has the shared memory, so the first pages wait in L2.
-__device__ void prefetch_keys(const Work &work, const ScoreJob &job) {
+__device__ void prefetch_keys(const Work &work, const KeyDeal &deal, const ScoreJob &job) {
     if (lane_index() >= min(job.n_pages, MAX_SLOTS))
         return;
-    const int page = __ldg(work.step.words + job.pages_at + job.first_page + lane_index());
-    prefetch_bytes(work.step.pool + page * work.step.page_bytes + work.layer.page_offset,
-                   index_page_bytes(DIM, work.value_bytes()));
+    for (int piece = 0; piece < deal.n_storing(); piece++) {
+        const int page = pool_page(work, deal, job, lane_index(), piece);
+        prefetch_bytes(work.step.pool + page * work.step.page_bytes + work.layer.page_offset,
+                       deal.stored_share(index_page_bytes(DIM, work.value_bytes())));
+    }
 }
 
 __device__ Meeting grid_meeting(const Arguments &a) {
@@ -186,10 +141,11 @@ __device__ RowInputs inputs_of(const Work &work, int row) {
 }
 
 // A warp returns from this once every row's key is in the cache.
+template <bool RANKS>
 __device__ void write_keys(const Arguments &a) {
     const RowInputs inputs = inputs_of(a.work, blockIdx.x);
     wait_for_previous();
-    inputs.write_key(a.work, a.in);
+    inputs.write_key(a.work, a.in, a.work.deal_for<RANKS>());
     fence_all_proxies();
     __syncwarp();
     Meeting writers = grid_meeting(a);
@@ -198,6 +154,7 @@ __device__ void write_keys(const Arguments &a) {
 }
 
 // The warps that the product leaves idle plan the later steps, and write the keys.
+template <bool RANKS>
 __device__ void work_beside_product(const Arguments &a, Memory &memory) {
     constexpr int DEALERS = MAX_ROWS / 32, FOR_QUERIES = PRODUCT_WARPS, FOR_KEYS = FOR_QUERIES + 1,
                   FOR_ROWS = FOR_KEYS + 1, FOR_SCORES = FOR_ROWS + DEALERS;
@@ -206,17 +163,17 @@ __device__ void work_beside_product(const Arguments &a, Memory &memory) {
     if (warp >= FOR_SCORES) {
         Scanner scanner = {memory.totals, FOR_SCORES, DEALERS, PRODUCT_BARRIER + 1};
         prefetch_map(&a.keys);
-        deal_decodes(memory.scoring.job, scanner, a.work, 0, a.work.step.n_rows);
+        deal_decodes<RANKS>(memory.scoring.job, scanner, a.work, 0, a.work.step.n_rows);
         scanner.sync();
         if (warp == FOR_SCORES)
-            prefetch_keys(a.work, memory.scoring.job);
+            prefetch_keys(a.work, a.work.deal_for<RANKS>(), memory.scoring.job);
     } else if (warp >= FOR_ROWS) {
         Scanner scanner = {memory.totals, FOR_ROWS, DEALERS, PRODUCT_BARRIER + 2};
         if (warp == FOR_ROWS)
             prefetch_late_weights(a.product.jobs[0].w);
-        deal_rows(memory.job, scanner, a.work);
+        deal_rows(memory.job, scanner, a.work, a.work.deal_for<RANKS>());
     } else if (warp == FOR_KEYS) {
-        write_keys(a);
+        write_keys<RANKS>(a);
     } else if (warp == FOR_QUERIES) {
         memory.query_inputs[lane_index()] = inputs_of(a.work, blockIdx.x * a.block_heads / HEADS);
     }
@@ -318,6 +275,14 @@ __device__ int receive_row(HeldSearch &search, uint32_t *mail) {
     return n_keys;
 }
 
+// Returns how many orders the block holds: none if it shares the row, and another block ends the search.
+__device__ int hold_keys(const Arguments &a, const SelectJob &job, Selector &selector) {
+    RowExchange others = exchange_of(a, job);
+    return selector.n_keys <= MOST_HELD
+               ? receive_row(selector, a.lasting->mail.orders[job.row])
+               : selector.hold_survivors(a.scores.values + job.row * a.scores.stride, others);
+}
+
 __device__ void select_row(const Arguments &a, Memory &memory, const Meeting &scorers) {
     const SelectJob &job = memory.job;
     Scanner scanner = {memory.totals};
@@ -328,17 +293,34 @@ __device__ void select_row(const Arguments &a, Memory &memory, const Meeting &sc
     const bool holds_row = job.n_keys <= MOST_HELD;
     if (!holds_row)
         scorers.wait();
-    RowExchange others = exchange_of(a, job);
-    if (const int n_held = holds_row
-                               ? receive_row(selector, a.lasting->mail.orders[job.row])
-                               : selector.hold_survivors(a.scores.values + job.row * a.scores.stride, others))
+    if (const int n_held = hold_keys(a, job, selector))
         selector.end_search(n_held, holds_row);
     // Each block that reads the row's queries scores some of its keys, so none needs them now.
     if (job.share.part == 0)
         empty_queries(a.work, job.row);
 }
 
-template <bool FP8>
+// A rank may have none of a row's keys, so only the meeting says that its queries have been read.
+__device__ void select_row_with_peers(const Arguments &a, Memory &memory, const Meeting &scorers) {
+    const SelectJob &job = memory.job;
+    Scanner scanner = {memory.totals};
+    const int32_t *pages = a.work.step.words + job.pages_at;
+    RankSearch ranks({memory.selecting, scanner, a.out, job.row, job.n_keys, pages}, a.work.deal);
+    if (job.n_keys <= a.work.top_k)
+        return ranks.list_stored();
+    scorers.wait();
+    if (job.share.part == 0)
+        empty_queries(a.work, job.row);
+    Selector own = {{memory.selecting, scanner, a.out, job.row, a.work.deal.count(job.n_keys), pages}};
+    const bool holds_row = own.n_keys <= MOST_HELD;
+    const int n_held = hold_keys(a, job, own);
+    if (!holds_row && n_held == 0)
+        return;
+    if (!search_with_peers(ranks, {n_held, memory.selecting, holds_row}, a.peers) && threadIdx.x == 0)
+        a.out.counts[job.row] = 0;
+}
+
+template <bool FP8, bool RANKS>
 __global__ __launch_bounds__(THREADS, 1) void index_at_once(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(1024) uint8_t shared[];
     Memory &memory = *reinterpret_cast<Memory *>(shared);
@@ -348,15 +330,15 @@ __global__ __launch_bounds__(THREADS, 1) void index_at_once(const __grid_constan
         prefetch_map(threadIdx.x ? &a.product.jobs[0].x : &a.product.jobs[0].w.tiles.map);
     const int context = some_context(work.step);
     if (!__syncthreads_or(context > work.top_k))
-        return serve_short_row(a, memory);
+        return serve_short_row<RANKS>(a, memory);
 
     project(a.product, shared);
-    work_beside_product(a, memory);
+    work_beside_product<RANKS>(a, memory);
     wait_for_previous();
     fence_async_proxy();
-    const bool has_long_rows = __syncthreads_or(context > MOST_HELD);
+    const bool scorers_meet = __syncthreads_or(RANKS || context > MOST_HELD);
 
-    Scorer<FP8> scorer = {work, a.keys, memory.scoring, uniform_job(memory.scoring.job)};
+    Scorer<FP8, RANKS> scorer = {work, a.keys, memory.scoring, uniform_job(memory.scoring.job)};
     scorer.start();
     scorer.fetch_new_pages();
     write_queries(a, RowInputs(memory.query_inputs[lane_index()]));
@@ -366,12 +348,12 @@ __global__ __launch_bounds__(THREADS, 1) void index_at_once(const __grid_constan
     scorer.await_queries();
     scorer.finish([&](int row, int n_keys, int first_key) { return ScoreSink(a, row, n_keys, first_key); });
     Meeting grid = grid_meeting(a);
-    if (has_long_rows)
+    if (scorers_meet)
         grid.arrive();
     else
         __syncthreads();
     if (job.share.is_mine())
-        select_row(a, memory, grid);
+        RANKS ? select_row_with_peers(a, memory, grid) : select_row(a, memory, grid);
 }
 
 int heads_for_a_block(int n_rows, int n_blocks) {
@@ -381,10 +363,23 @@ int heads_for_a_block(int n_rows, int n_blocks) {
     return n_heads;
 }
 
-bool make_lasting(CudaDevice *d) {
+bool make_lasting(CudaDevice *d, kaon_error *why) {
     auto *lasting = static_cast<Lasting *>(alloc_zeroed(d, sizeof(Lasting)));
-    d->index_lasting = lasting;
-    return lasting && CUDA_CHECK(d, cudaMemsetAsync(&lasting->mail, EMPTY & 0xff, sizeof(Mail), d->stream));
+    if (!lasting || !CUDA_CHECK(d, cudaMemsetAsync(&lasting->mail, EMPTY & 0xff, sizeof(Mail), d->stream)))
+        return refuse(why, "the GPU has no room for what its blocks exchange");
+    rank_group *g = scoring_group(d);
+    const Peers *peers =
+        g ? new_peers(d, g, MAX_ROWS * min_int(g->n_ranks, MOST_PEERS) * sizeof(Inbox), why) : nullptr;
+    if (g && !peers)
+        return false;
+    d->index_lasting = new (alloc_record(d, sizeof(LastingRecord))) LastingRecord{lasting, peers};
+    return true;
+}
+
+bool serves(const CudaDevice *d, const batch *b) {
+    const auto *record = static_cast<const LastingRecord *>(d->index_lasting);
+    return b->n_decodes == b->n_seqs && b->n_rows <= MAX_ROWS && record &&
+           (!record->peers || are_mapped(record->peers));
 }
 
 } // namespace
@@ -395,6 +390,9 @@ using namespace indexer;
 bool cuda_admits_index(device *base, const index_layer *layer, const matrix *query_up, int32_t top_k,
                        kaon_error *why) {
     CudaDevice *d = as_cuda(base);
+    // The user has not asked for it, so there is nothing to warn of: it just serves no batch.
+    if (scoring_group(d) && !d->options.one_launch_collectives)
+        return true;
     const CudaMatrix *w = as_cuda(query_up);
     const int n_scales = ceil_div(w->rows, BAND) * ceil_div(w->cols, BAND) * w->scales_per_tile;
     if (is_packed(w))
@@ -409,19 +407,19 @@ bool cuda_admits_index(device *base, const index_layer *layer, const matrix *que
     if (d->n_sms < MAX_ROWS || d->n_sms > THREADS / 2)
         return refuse(why, "the GPU has %d SMs, and one launch needs %d to %d", d->n_sms, MAX_ROWS,
                       THREADS / 2);
-    if (!d->index_lasting && !make_lasting(d))
-        return refuse(why, "the GPU has no room for what its blocks exchange");
+    if (!d->index_lasting && !make_lasting(d, why))
+        return false;
     return reserve_scratch(d, Scratch(d, layer).end + Exchanges::bytes(d->n_sms), why);
 }
 
 bool cuda_index_at_once(device *base, const selection *out, const key_scores *scores, const index_inputs *in,
                         const index_layer *layer, const batch *b) {
-    if (b->n_decodes != b->n_seqs || b->n_rows > MAX_ROWS)
-        return false;
     CudaDevice *d = as_cuda(base);
-    auto *lasting = static_cast<Lasting *>(d->index_lasting);
+    if (!serves(d, b))
+        return false;
+    const auto [lasting, peers] = *static_cast<const LastingRecord *>(d->index_lasting);
     Mail &mail = lasting->mail;
-    const Work work = {*layer, *b, out->top_k, mail.queries[0], mail.head_weights[0]};
+    const Work work = {*layer, *b, out->top_k, mail.queries[0], mail.head_weights[0], deal_of(d)};
     CudaRows sums = *as_cuda(in->queries);
     sums.sums = mail.sums[0][0];
     const Product product = {&sums, as_cuda(in->query_up)};
@@ -436,8 +434,14 @@ bool cuda_index_at_once(device *base, const selection *out, const key_scores *sc
         reinterpret_cast<Exchanges *>(static_cast<char *>(d->scratch) + Scratch(d, layer).end),
         lasting,
         scores != nullptr,
-        heads_for_a_block(b->n_rows, d->n_sms)};
-    launch(d, work.value_bytes() == 1 ? index_at_once<true> : index_at_once<false>,
-           {dim3(d->n_sms), THREADS, sizeof(Memory)}, arguments);
+        heads_for_a_block(b->n_rows, d->n_sms),
+        peers ? *peers : Peers{}};
+    const bool is_fp8 = work.value_bytes() == 1;
+    const auto kernel = peers    ? is_fp8 ? index_at_once<true, true> : index_at_once<false, true>
+                           : is_fp8 ? index_at_once<true, false>
+                                 : index_at_once<false, false>;
+    launch(d, kernel, {dim3(d->n_sms), THREADS, sizeof(Memory)}, arguments);
+    // Among ranks that divide a card's SMs, a kernel that started early could take those of a peer.
+    d->next_waits = peers && d->options.n_sms;
     return true;
 }

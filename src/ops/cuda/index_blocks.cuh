@@ -28,7 +28,7 @@ struct Scanner {
 
     __device__ int thread() const { return threadIdx.x - first_warp * 32; }
 
-    __device__ void sync() const { sync_named(barrier, n_warps * 32); }
+    __device__ void sync() const { n_warps == WARPS ? __syncthreads() : sync_named(barrier, n_warps * 32); }
 
     __device__ Scan over_warps(int warp_total) {
         const int lane = lane_index(), warp = threadIdx.x / 32;

@@ -35,6 +35,15 @@ struct SelectMemory {
     };
 };
 
+// The shared memory of a kernel that only selects.
+struct SelectingBlock {
+    static constexpr int HELD = 2 * MAX_SURVIVORS; // so that two fit an SM
+    Scanner::Memory totals;
+    SelectMemory own;
+
+    static int bytes() { return sizeof(SelectingBlock) - (MOST_HELD - HELD) * sizeof(uint32_t); }
+};
+
 __device__ inline uint32_t least_order(const key_search &search) {
     return search.prefix << search.open_bits >> POSITION_BITS;
 }
@@ -69,6 +78,7 @@ struct HeldSearch {
     const selection &out;
     int row, n_keys;
     const int32_t *pages;
+    bool lists_positions = false; // and not their slots
     key_search search = begin_search_over(POSITION_BITS, out.top_k);
 
     __device__ int32_t *list() const { return out.keys + (int64_t)row * out.top_k; }
@@ -106,7 +116,9 @@ struct HeldSearch {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 const unsigned position = first + i * THREADS < count ? position_at(first + i * THREADS) : 0;
-                slots[i] = pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+                slots[i] = lists_positions
+                               ? position
+                               : pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)

@@ -83,11 +83,12 @@ struct RowInputs {
         return v;
     }
 
-    __device__ void write_key(const Work &work, const Inputs &in) const {
-        if (place.n_keys == 0)
+    __device__ void write_key(const Work &work, const Inputs &in, const KeyDeal &deal) const {
+        if (place.n_keys == 0 || !deal.stores(place.n_keys - 1))
             return;
         const index_layer &layer = work.layer;
-        const int lane = lane_index(), position = place.n_keys - 1, token = position % PAGE_TOKENS;
+        const int lane = lane_index(), position = place.n_keys - 1;
+        const int token = deal.stored_share(position % PAGE_TOKENS);
         const RowSpot spot(in.keys, row, 4 * lane);
         RowSpot::Load<1, MAX_PARTS> raw(spot);
         char *page = work.step.pool + layer.page_offset +
@@ -98,7 +99,7 @@ struct RowInputs {
                                           turned(layer_norm(raw.finish(), weight, bias, layer.eps)),
                                           layer.cache_type, KEY_FLOOR);
         if (layer.cache_type == DT_FP8 && lane == 0)
-            reinterpret_cast<float *>(page + PAGE_TOKENS * DIM)[token] = scale;
+            reinterpret_cast<float *>(page + deal.stored_share(PAGE_TOKENS * DIM))[token] = scale;
     }
 
     // await(load) returns once the load holds the product's values.

@@ -3,6 +3,9 @@
 // A page of keys is wgmma's 64-row operand, and the heads of up to four rows are its columns. The warpgroups
 // that hold different rows read the same pages, and those that hold the same rows take pages in turn. No warp
 // is set aside for copies, since all need their registers: the last one to read a slot refills it.
+//
+// Among several ranks, a job's pages are runs of PAGE_TOKENS of this one's own keys. A context rank finds
+// each in several of the pool's, and a lane copies from each of those.
 #pragma once
 #include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/index_blocks.cuh"
@@ -30,34 +33,47 @@ struct ScoreMemory {
     ScoreJob job;
 };
 
-__device__ inline int pages_seen(const RowPlace &first, int n_rows) {
-    return (first.n_keys + n_rows - 1 + PAGE_TOKENS - 1) / PAGE_TOKENS;
+__device__ inline int pages_seen(const RowPlace &first, int n_rows, const KeyDeal &deal = {}) {
+    return (deal.count(first.n_keys + n_rows - 1) + PAGE_TOKENS - 1) / PAGE_TOKENS;
 }
 
-__device__ inline ScoreJob make_job(int first_row, int n_rows, const RowPlace &first, Share share) {
-    const int n_pages = pages_seen(first, n_rows), first_page = share.first_of(n_pages);
+__device__ inline ScoreJob make_job(int first_row, int n_rows, const RowPlace &first, Share share,
+                                    const KeyDeal &deal = {}) {
+    const int n_pages = pages_seen(first, n_rows, deal), first_page = share.first_of(n_pages);
     return {first_row,
             n_rows,
             first.n_keys,
             first.pages_at,
             first_page,
             share.end_of(n_pages) - first_page,
-            (first.n_keys - 1 - first.rows_before) / PAGE_TOKENS};
+            deal.count(first.n_keys - 1 - first.rows_before) / PAGE_TOKENS};
+}
+
+// The pool's page for a piece of one of the job's. Pieces past the sequence's end repeat its last page.
+__device__ inline int pool_page(const Work &work, const KeyDeal &deal, const ScoreJob &job, int index,
+                                int piece) {
+    int page = job.first_page + index;
+    if (deal.n_ranks > 1)
+        page = min(page * deal.n_ranks + (deal.splits_pages ? piece : deal.rank),
+                   (job.n_keys + job.n_rows - 2) / PAGE_TOKENS);
+    return __ldg(work.step.words + job.pages_at + page);
 }
 
 // Deals the grid to the decodes among `n_rows` rows, by their contexts. The scanner has a thread for each.
+template <bool RANKS = false>
 __device__ inline void deal_decodes(ScoreJob &job, Scanner &scanner, const Work &work, int first_row,
                                     int n_rows) {
     const int i = scanner.thread();
+    const KeyDeal deal = work.deal_for<RANKS>();
     const RowPlace place = i < n_rows ? find_row(work.step, first_row + i) : RowPlace{};
     const int n_own = min(place.rows_after + 1, n_rows - i);
     const bool leads = place.n_keys > 0 && (i == 0 || place.rows_before == 0);
-    const int n_pages = leads && place.n_keys + n_own - 1 > work.top_k ? pages_seen(place, n_own) : 0;
+    const int n_pages = leads && place.n_keys + n_own - 1 > work.top_k ? pages_seen(place, n_own, deal) : 0;
     if (i == 0)
         job = {};
     const Share share = deal_blocks(scanner, n_pages, (n_pages + GROUPS - 1) / GROUPS, Taking::FIRST_BLOCKS);
     if (share.is_mine())
-        job = make_job(first_row + i, n_own, place, share);
+        job = make_job(first_row + i, n_own, place, share, deal);
 }
 
 // It keeps NaN.
@@ -77,7 +93,7 @@ __device__ inline float add_heads(const float (&partial)[ROWS]) {
     return trade(low, ROWS == 4 ? trade(partial[2 % ROWS], partial[3 % ROWS], 1) : low, 2);
 }
 
-template <bool FP8>
+template <bool FP8, bool RANKS = false>
 struct Scorer {
     static constexpr int SLICES = FP8 ? 1 : 2, PAGE_BYTES = SLICES * KEY_SLICE_BYTES;
     static constexpr int GROUP_SLICE_BYTES = GROUP_ROWS * QUERY_SLICE_BYTES;
@@ -96,34 +112,43 @@ struct Scorer {
     __device__ static int query_offset(int team) {
         return ScoreMemory::TILE_BYTES - (team + 1) * SLICES * GROUP_SLICE_BYTES;
     }
-    __device__ int page_id(int index) const {
-        return __ldg(work.step.words + job.pages_at + job.first_page + index);
-    }
+    __device__ KeyDeal deal() const { return work.deal_for<RANKS>(); }
+    __device__ static int piece() { return RANKS ? lane_index() : 0; }
+    __device__ bool has_piece() const { return lane_index() < deal().n_storing(); }
+    __device__ int page_id(int index) const { return pool_page(work, deal(), job, index, piece()); }
 
+    // The lanes that have a piece call this.
     __device__ void fill(int slot, int page) const {
-        const int64_t offset = page * work.step.page_bytes + work.layer.page_offset;
+        const int64_t offset = page * work.step.page_bytes;
+        const int n_keys = deal().stored_share(PAGE_TOKENS), first_key = piece() * n_keys;
         const uint32_t full = shared_address(&memory.full[slot]);
         const uint64_t policy = job.n_rows <= MAX_DECODE_ROWS ? policy_evict_first() : policy_evict_normal();
-        barrier_expect(full, PAGE_BYTES + (FP8 ? sizeof memory.key_scales[0] : 0));
+        if (piece() == 0)
+            barrier_expect(full, PAGE_BYTES + (FP8 ? sizeof memory.key_scales[0] : 0));
 #pragma unroll
         for (int i = 0; i < SLICES; i++)
-            copy_tile(slot_tile(slot) + i * KEY_SLICE_BYTES, &map, i * 128, (uint64_t)offset / (SLICES * 128),
-                      full, policy);
+            copy_tile(slot_tile(slot) + i * KEY_SLICE_BYTES + first_key * 128, &map, i * 128,
+                      (uint64_t)offset / (SLICES * 128), full, policy);
         if (FP8)
-            copy_bytes(shared_address(memory.key_scales[slot]), work.step.pool + offset + PAGE_BYTES,
-                       sizeof memory.key_scales[0], full, policy);
+            copy_bytes(shared_address(&memory.key_scales[slot][first_key]),
+                       work.step.pool + work.layer.page_offset + offset + n_keys * DIM,
+                       n_keys * sizeof(float), full, policy);
     }
 
     // Needs nothing that this step writes. Warp i has slot i.
     __device__ void start() {
         static_assert(MAX_SLOTS == WARPS);
         const int slot = threadIdx.x / 32;
-        if (lane_index() != 0 || slot >= min(n_slots(), job.n_pages))
+        if (!has_piece() || slot >= min(n_slots(), job.n_pages))
             return;
         const int page = page_id(slot);
-        memory.n_readers[slot] = 0;
-        barrier_init(shared_address(&memory.full[slot]), 1);
-        fence_async_proxy();
+        if (piece() == 0) {
+            memory.n_readers[slot] = 0;
+            barrier_init(shared_address(&memory.full[slot]), 1);
+            fence_async_proxy();
+        }
+        if (RANKS)
+            __syncwarp((1 << deal().n_storing()) - 1);
         if (job.first_page + slot < job.n_old_pages)
             fill(slot, page);
         else
@@ -132,7 +157,7 @@ struct Scorer {
 
     // Once this step's keys are written.
     __device__ void fetch_new_pages() const {
-        if (lane_index() == 0 && job.first_page + job.n_pages > job.n_old_pages)
+        if (has_piece() && job.first_page + job.n_pages > job.n_old_pages)
             fence_all_proxies();
         if (new_page >= 0)
             fill(threadIdx.x / 32, new_page);
@@ -211,8 +236,9 @@ struct Scorer {
                 memory.head_weights)[team * GROUP_ROWS * HEADS / 2 + i * 4 + lane % 4];
         const int key = warp % 4 * 16 + lane / 4, first_key = job.first_page * PAGE_TOKENS + key;
         const int n_seen = job.n_keys + team * GROUP_ROWS + lane % 4;
-        const int n_left = lane % 4 < n_rows && n_seen > work.top_k ? n_seen - first_key : 0;
-        const auto put = out(first_row + lane % 4, n_seen, first_key);
+        const int n_own = deal().count(n_seen);
+        const int n_left = lane % 4 < n_rows && n_seen > work.top_k ? n_own - first_key : 0;
+        const auto put = out(first_row + lane % 4, n_own, first_key);
         const int last_reader = (job.n_rows + GROUP_ROWS - 1) / GROUP_ROWS * 4 - 1;
         for (int i = warp / 4 >> team_shift(); i < job.n_pages; i += GROUPS >> team_shift()) {
             const int slot = i & (n_slots() - 1);
@@ -233,14 +259,16 @@ struct Scorer {
                 if (i * PAGE_TOKENS + 8 * k < n_left)
                     put(i * PAGE_TOKENS + 8 * k, score);
             }
-            if (reader == last_reader && next_page >= 0)
+            const bool refills =
+                RANKS ? __any_sync(WHOLE_WARP, reader == last_reader) && has_piece() : reader == last_reader;
+            if (refills && next_page >= 0)
                 fill(slot, next_page);
             __syncwarp();
         }
     }
 
-    // Once the queries are fetched. out(a row of the batch, how many keys it sees, a first key) returns
-    // put(a key counted from that one, its score).
+    // Once the queries are fetched. out(a row of the batch, how many keys of it the rank scores, a first key)
+    // returns put(a key counted from that one, its score).
     template <class Out>
     __device__ void finish(const Out &out) const {
         fence_async_proxy();

@@ -9,16 +9,17 @@ constexpr int NORM_WARPS = LATENT_RANK / BAND;
 
 // A block takes a row. The warp after those of the norm takes the shared key.
 __global__ __launch_bounds__((NORM_WARPS + 1) * 32) void latent_write(latent_layer layer, batch b,
-                                                                      RowReader latents) {
+                                                                      RowReader latents, ContextShare share) {
     __shared__ float squares[NORM_WARPS + 1];
     let_next_start();
     const int row = blockIdx.x, column = min(threadIdx.x * 4, LATENT_WIDTH - 4);
     const step_seq &seq = b.seqs[b.row_seqs[row]];
-    if (seq.seat < 0)
+    const int position = seq.position + row - seq.first_row;
+    if (seq.seat < 0 || !share.stores(position))
         return wait_for_previous();
     const bool is_normed = column < LATENT_RANK;
-    const int position = seq.position + row - seq.first_row;
-    const int key = b.words[seq.pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+    const int page = b.words[seq.pages_at + position / PAGE_TOKENS];
+    const int key = share.key_of(page * PAGE_TOKENS + position % PAGE_TOKENS);
     const float *w = layer.latent_norm.weight + column % LATENT_RANK;
     const float4 weight = {w[0], w[1], w[2], w[3]};
     const PairTurns turns(layer, position, column % LATENT_ROTARY);
@@ -56,14 +57,15 @@ bool cuda_prepare_latent(device *d, const latent_layer *layer, kaon_error *err) 
     if (layer->value_dim % BAND != 0)
         return refuse(err, "latent attention's heads have %d values; CUDA runs multiples of %d",
                       layer->value_dim, BAND);
-    if (layer->n_heads > MAX_HEADS)
-        return refuse(err, "latent attention has %d heads; CUDA runs at most %d", layer->n_heads, MAX_HEADS);
+    if (const int n_heads = layer->n_heads * ContextShare(d->options.context_ranks).n_ranks;
+        n_heads > MAX_HEADS)
+        return refuse(err, "latent attention has %d heads; CUDA runs at most %d", n_heads, MAX_HEADS);
     return absorbed_prepare(as_cuda(d), layer, err) && expanded_prepare(as_cuda(d), layer, err);
 }
 
 void cuda_write_latents(device *d, activation *latents, const latent_layer *layer, const batch *b) {
     launch(as_cuda(d), latent_write, {dim3(b->n_rows), (NORM_WARPS + 1) * 32}, *layer, *b,
-           RowReader(as_cuda(latents)));
+           RowReader(as_cuda(latents)), ContextShare(d->options.context_ranks));
 }
 
 void cuda_latent_attention(device *base, activation *out, unsigned feeds, activation *queries,

@@ -4,7 +4,24 @@
 
 constexpr int LATENT_RANK = 512, LATENT_ROTARY = 64, LATENT_WIDTH = LATENT_RANK + LATENT_ROTARY;
 
-// A layer's share of a page is [PAGE_TOKENS][LATENT_WIDTH], so a chosen key is one short read. A key is its
+// Which positions' latents this rank stores, and where, by the rule of context_share.h.
+struct ContextShare {
+    static constexpr int UNIT = PAGE_TOKENS * PAGE_TOKENS; // so that no quotient within a page is off
+    int rank, n_ranks, reciprocal;
+
+    explicit ContextShare(const rank_group *g)
+        : rank(g ? g->rank : 0), n_ranks(g ? g->n_ranks : 1), reciprocal(ceil_div(UNIT, n_ranks)) {}
+
+    __device__ bool stores(int position) const { return n_ranks == 1 || position % n_ranks == rank; }
+    __device__ unsigned position_of(unsigned own_key) const { return own_key * n_ranks + rank; }
+
+    // From page * PAGE_TOKENS + position % PAGE_TOKENS. What is negative stays so.
+    __device__ int key_of(int listed) const {
+        return (listed & -PAGE_TOKENS) + (unsigned)listed % PAGE_TOKENS * reciprocal / UNIT;
+    }
+};
+
+// A layer's share of a page is [places][LATENT_WIDTH], so a chosen key is one short read. A key is its
 // page * PAGE_TOKENS + its place in the page.
 template <class Stored>
 __device__ inline Stored *cached_latent(const latent_layer &layer, const batch &b, unsigned key) {

@@ -7,6 +7,9 @@
 // team    blocks that read the same keys at the same time, so that memory gives them once. Each has a tile
 //         of a bundle's queries
 // span    the tiles of a bundle's keys that fall to one team
+//
+// A context rank absorbs the queries of its own heads and makes their values. In between it attends with the
+// heads of its whole group to the keys that it stores, and counts only those.
 #pragma once
 #include "ops/cuda/attention_tile.cuh"
 #include "ops/cuda/latent.cuh"
@@ -30,9 +33,10 @@ struct alignas(16) Span {
     const int32_t *list; // of pages, or of chosen keys
     int first_query, n_queries;
     int first_tile, end_tile;
-    int n_keys, first_seen; // each row sees one key more than the one before, up to n_keys
-    int first_mean;         // first_query, unless the bundle is cut
-    int next;               // the team's next span, or -1
+    int n_keys, first_seen; // query i sees (lead + i) / queries_per_key more than the first, up to n_keys
+    int lead;
+    int first_mean; // first_query, unless the bundle is cut
+    int next;       // the team's next span, or -1
 };
 
 // A row whose means are in parts.
@@ -42,14 +46,18 @@ struct alignas(16) Cut {
 };
 
 struct Slice {
-    latent_layer layer;
+    latent_layer layer; // with the heads of the whole context group
     batch step;
     selection chosen; // top_k is 0 if attention is dense
+    ContextShare share;
+    int n_own_heads, queries_per_key;
     int first_row, n_rows;
     int bundle_rows, tile_queries, team_size, n_teams;
     bool reads_keys_once;
 
     LatentVector *vectors; // [n_rows][n_heads], and then the partial means
+    LatentVector *own;     // [n_rows][n_own_heads]: on one rank, the same
+    LatentVector *by_rank; // [n_ranks] of those, for a context group's collectives
     Span *spans;           // each team's first, and then one for each row
     Cut *cuts;             // for each row, or for the bundle that each team cuts if that takes fewer
 
@@ -149,4 +157,7 @@ void launch_latent_absorb(CudaDevice *d, const Slice &s, const LatentWork &work)
 void launch_latent_attend_bf16(CudaDevice *d, const Slice &s);
 void launch_latent_attend_fp8(CudaDevice *d, const Slice &s);
 void launch_latent_merge(CudaDevice *d, const Slice &s);
+// Around the attention of a context rank.
+void gather_latent_queries(CudaDevice *d, const Slice &s);
+void return_latent_means(CudaDevice *d, const Slice &s);
 void launch_latent_values(CudaDevice *d, const Slice &s, const LatentWork &work);

@@ -161,7 +161,7 @@ __device__ void score_tile(Softmax &softmax, Factors &factors, const Tiles &tile
 }
 
 __device__ void score_span(const Slice &s, const Span &span, Tiles &tiles) {
-    Softmax softmax(span.first_seen - 1, team_member(s) * TILE_QUERIES, s.layer.n_heads);
+    Softmax softmax(span.first_seen - 1, span.lead, s.queries_per_key);
     for (int &last : softmax.last_token)
         last = min(last, span.n_keys - 1);
     Factors factors = {};

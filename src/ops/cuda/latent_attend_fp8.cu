@@ -174,7 +174,7 @@ struct Scorer {
         for (int half = 0; half < 2; half++) {
             const int key = first_key + tile_row(half);
             const int first_to_see =
-                key < span.n_keys ? (key - span.first_seen + 1) * s.layer.n_heads - team_member(s) * N : N;
+                key < span.n_keys ? (key - span.first_seen + 1) * s.queries_per_key - span.lead : N;
 #pragma unroll
             for (int i = 0; i < COLUMNS; i++)
                 if (own_column(i) < first_to_see)

@@ -46,10 +46,11 @@ void expand(CudaDevice *d, const ExpandedPiece &piece, const latent_layer &layer
     blas_product(d, {&out, &up}, &in, piece.n_tokens);
 }
 
-// Queries are read where their product left them, so they cannot turn. Fewer rows may be partial sums.
-bool can_expand(const latent_layer &layer, int n_rows) {
+// Queries are read where their product left them, so they cannot turn. Fewer rows may be partial sums. A
+// context rank lacks the other ranks' rows of `up`.
+bool can_expand(const CudaDevice *d, const latent_layer &layer, int n_rows) {
     return layer.plain_dim == EXPANDED_HEAD && layer.value_dim == EXPANDED_HEAD && !layer.inv_freq &&
-           !layer.sees_block && n_rows > SKINNY_MAX_ROWS;
+           !layer.sees_block && n_rows > SKINNY_MAX_ROWS && !d->options.context_ranks;
 }
 
 // Byte offsets into scratch memory. The expanded keys and values come first.
@@ -99,14 +100,15 @@ double expanded_time(const CudaDevice *d, const latent_layer &layer, const step_
 } // namespace
 
 bool expanded_prepare(CudaDevice *d, const latent_layer *layer, kaon_error *err) {
-    return !can_expand(*layer, d->options.max_rows) || reserve_scratch(d, ScratchLayout(d, *layer).end, err);
+    return !can_expand(d, *layer, d->options.max_rows) ||
+           reserve_scratch(d, ScratchLayout(d, *layer).end, err);
 }
 
 bool expanding_pays(const CudaDevice *d, const LatentWork &work, int index) {
     const step_seq &seq = work.b->host_seqs[index];
     const bool is_aligned =
         (work.queries->width | (work.gate ? work.gate->first | work.gate->rows->width : 0)) % 8 == 0;
-    return !work.chosen && seq.seat >= 0 && is_aligned && can_expand(*work.layer, seq.n_rows) &&
+    return !work.chosen && seq.seat >= 0 && is_aligned && can_expand(d, *work.layer, seq.n_rows) &&
            expanded_time(d, *work.layer, seq) < absorbed_time(*work.layer, seq);
 }
 

@@ -1,5 +1,5 @@
 // Joins the partial means of the queries whose keys were dealt to several teams.
-#include "ops/cuda/latent_absorbed.cuh"
+#include "ops/cuda/latent_means.cuh"
 
 namespace {
 
@@ -9,52 +9,6 @@ constexpr int THREADS = 512, REGISTERS = 72;
 constexpr int LEAST_BUSY_THREADS = 64; // of a block
 // Four sharers of a piece still read whole cache lines.
 constexpr int MOST_SHARERS = 4;
-
-// A thread's pieces of a mean, as its parts are added. A part weighs 2^(log_total - top).
-template <int PIECES>
-struct MergedPieces {
-    float sums[8 * PIECES] = {}, top = NO_SCORE, total = 0;
-
-    __device__ void raise_top(float new_top) {
-        const float shrink = quick_exp2(top - new_top);
-        for (float &sum : sums)
-            sum *= shrink;
-        total *= shrink;
-        top = new_top;
-    }
-
-    template <int PARTS>
-    __device__ void add(const uint4 (&pieces)[PARTS][PIECES], const float (&log_totals)[PARTS]) {
-        float new_top = top;
-        for (float log_total : log_totals)
-            new_top = fmaxf(new_top, log_total);
-        raise_top(new_top);
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const float weight = quick_exp2(log_totals[part] - top);
-#pragma unroll
-            for (int i = 0; i < 4 * PIECES; i++) {
-                const float4 pair = unpack_bf16({(&pieces[part][i / 4].x)[i % 4], 0});
-                sums[2 * i] += weight * pair.x;
-                sums[2 * i + 1] += weight * pair.y;
-            }
-            total += weight;
-        }
-    }
-
-    __device__ void add_lane(int distance) {
-        raise_top(fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, distance)));
-        for (float &sum : sums)
-            sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-        total += __shfl_xor_sync(WHOLE_WARP, total, distance);
-    }
-
-    __device__ uint4 mean(int piece) const {
-        const float scale = __fdividef(1, total), *own = sums + 8 * piece;
-        const auto pair = [&](int i) { return pack_bf16(own[i] * scale, own[i + 1] * scale); };
-        return {pair(0), pair(2), pair(4), pair(6)};
-    }
-};
 
 // A thread loads PIECES pieces of PARTS parts at once. With few rows a mean has many parts, and `n_sharers`
 // lanes of a warp, a power of 2, share each piece.
@@ -92,9 +46,12 @@ __global__ __maxnreg__(REGISTERS) void latent_merge(const __grid_constant__ Slic
 #pragma unroll 1
         for (int distance = warp_places; distance < 32; distance *= 2)
             merged.add_lane(distance);
+        LatentVector &to = s.vectors[cut.row * s.layer.n_heads + head];
 #pragma unroll
         for (int j = 0; j < PIECES && sharer == 0; j++)
-            s.vectors[cut.row * s.layer.n_heads + head].pieces[place + j * PLACES] = merged.mean(j);
+            to.pieces[place + j * PLACES] = merged.mean(j);
+        if (s.own != s.vectors && sharer == 0 && place == 0)
+            *to.log_total() = merged.log_total();
     }
 }
 

@@ -8,7 +8,7 @@ constexpr int BUNDLE_OVERHEAD = 1;
 
 // The bundle that starts at a row of the slice. It has no rows if none does.
 struct Bundle {
-    int n_rows = 0, n_keys = 0, first_seen = 0;
+    int n_rows = 0, n_keys = 0, first_seen = 0, lead = 0;
     const int32_t *list = nullptr;
 
     __device__ Bundle(const Slice &s, int row_in_slice) {
@@ -29,6 +29,15 @@ struct Bundle {
         list = s.step.words + seq.pages_at;
         first_seen = seq.position + (s.layer.sees_block ? seq.n_rows : row - seq.first_row + 1);
         n_keys = first_seen + (s.layer.sees_block ? 0 : n_rows - 1);
+        if (s.share.n_ranks > 1)
+            keep_own_keys(s);
+    }
+
+    __device__ void keep_own_keys(const Slice &s) {
+        const int n_ranks = s.share.n_ranks, n_later_ranks = n_ranks - 1 - s.share.rank;
+        lead = (first_seen + n_later_ranks) % n_ranks * s.layer.n_heads;
+        first_seen = (first_seen + n_later_ranks) / n_ranks;
+        n_keys = (n_keys + n_later_ranks) / n_ranks;
     }
 
     // Padding gets a tile too, all masked, which keeps each team's spans in one chain.
@@ -55,6 +64,7 @@ struct UnitDeal {
                 min(team_end, end) - first,
                 bundle.n_keys,
                 bundle.first_seen,
+                bundle.lead,
                 n_parts == 1 ? row * n_heads : s.part_at(team, team == first_team),
                 end + BUNDLE_OVERHEAD < team_end ? s.n_teams + row + bundle.n_rows : -1};
         }

@@ -119,7 +119,7 @@ __device__ void absorb_tile(const Slice &s, const RowReader &queries, const Quer
         const int row = first_row + dealt_row(threadIdx.x % 32 / 4 + half * 8);
         if (row >= s.n_rows)
             continue;
-        to[half] = s.vectors + row * s.layer.n_heads + head;
+        to[half] = s.own + row * s.n_own_heads + head;
         positions[half] = s.step.positions[s.first_row + row];
         own.load(pieces[half], queries, s.first_row + row);
     }
@@ -182,7 +182,7 @@ __global__ __launch_bounds__(WARPGROUP, 2) void latent_absorb(const __grid_const
 } // namespace
 
 void launch_latent_absorb(CudaDevice *d, const Slice &s, const LatentWork &work) {
-    const int plain_dim = s.layer.plain_dim, n_sides = 2 * s.layer.n_heads;
+    const int plain_dim = s.layer.plain_dim, n_sides = 2 * s.n_own_heads;
     const int n_runs = count_row_runs(ceil_div(s.n_rows, TILE_QUERIES), n_sides, 2 * d->n_sms);
     launch(d, plain_dim == 128 ? latent_absorb<128> : latent_absorb<192>,
            {dim3(1 + n_sides, n_runs), WARPGROUP, SIDE_PANELS * plain_dim * PANEL_ROW_BYTES + 8}, s,

@@ -11,7 +11,7 @@ constexpr int TILE_PANELS = LATENT_WIDTH / PANEL;
 template <int ROWS, int N_LANES>
 struct Share {
     static constexpr int LANES = N_LANES, COUNT = ROWS * LANES / WARPGROUP;
-    int indices[COUNT]; // -1 where there is no vector
+    int indices[COUNT]; // negative where there is no vector
 
     __device__ static int lane() { return threadIdx.x % LANES; }
     __device__ static int row(int i) { return threadIdx.x % WARPGROUP / LANES + i * (WARPGROUP / LANES); }
@@ -95,6 +95,7 @@ struct SpanWalk {
         span.first_tile = warp_uniform(span.first_tile);
         span.end_tile = warp_uniform(span.end_tile);
         span.first_query += skipped;
+        span.lead += skipped;
         span.first_mean += skipped;
         return true;
     }
@@ -152,7 +153,7 @@ __device__ inline uint64_t key_policy(const Slice &s) {
 }
 
 // What the list says of a tile. Nothing depends on the loads until `keys` is called.
-template <class Tiles>
+template <class Tiles, bool RANKS>
 struct Listed {
     using KeyShare = typename Tiles::KeyShare;
     KeyShare entries;
@@ -162,30 +163,37 @@ struct Listed {
         for (int i = 0; i < entries.COUNT; i++) {
             const int index = tile * TILE_KEYS + entries.row(i);
             const bool exists = tile < span.end_tile && index < span.n_keys;
-            entries.indices[i] = exists ? __ldcg(span.list + (s.chosen.top_k ? index : tile)) : -1;
+            const int entry = s.chosen.top_k ? index
+                              : RANKS        ? s.share.position_of(index) / PAGE_TOKENS
+                                             : tile;
+            entries.indices[i] = exists ? __ldcg(span.list + entry) : -1;
         }
     }
 
     __device__ KeyShare keys(const Slice &s) const {
         KeyShare share = entries;
 #pragma unroll
-        for (int i = 0; i < share.COUNT && !s.chosen.top_k; i++)
-            share.indices[i] = max(share.indices[i] * PAGE_TOKENS + share.row(i), -1);
+        for (int i = 0; i < share.COUNT; i++) {
+            // Tiles are whole pages apart, so a key's token does not depend on its tile.
+            const int token = RANKS ? s.share.position_of(share.row(i)) % PAGE_TOKENS : share.row(i);
+            const int listed = s.chosen.top_k ? entries.indices[i] : entries.indices[i] * PAGE_TOKENS + token;
+            share.indices[i] = RANKS ? s.share.key_of(listed) : listed;
+        }
         return share;
     }
 };
 
-template <class Tiles>
-__device__ void fill_tiles(const Slice &s, Tiles tiles) {
+template <bool RANKS, class Tiles>
+__device__ void fill_spans(const Slice &s, Tiles tiles) {
     for (SpanWalk walk(s); walk.advance(s); tiles.n_spans++) {
         const Span &span = walk.span;
-        Listed<Tiles> now(s, span, span.first_tile);
+        Listed<Tiles, RANKS> now(s, span, span.first_tile);
         if (tiles.n_spans == 0)
             fill_queries(s, span, tiles);
         else if (threadIdx.x % WARPGROUP == 0)
             prefetch_bytes(s.vectors + span.first_query, span.n_queries * sizeof(LatentVector));
         for (int tile = span.first_tile; tile < span.end_tile; tile++, tiles.advance()) {
-            const Listed<Tiles> next(s, span, tile + 1);
+            const Listed<Tiles, RANKS> next(s, span, tile + 1);
             barrier_wait(tiles.keys_empty(), tiles.lap ^ 1);
             tiles.fill_keys(s, now.keys(s));
             // A stage falls free earlier than the last span's queries do.
@@ -194,5 +202,10 @@ __device__ void fill_tiles(const Slice &s, Tiles tiles) {
             now = next;
         }
     }
+}
+
+template <class Tiles>
+__device__ void fill_tiles(const Slice &s, const Tiles &tiles) {
+    s.share.n_ranks > 1 ? fill_spans<true>(s, tiles) : fill_spans<false>(s, tiles);
     finish_copies();
 }

@@ -49,7 +49,7 @@ __device__ void multiply_means(float (&sums)[BAND / 2], const Slice &s, uint32_t
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int row = first_row + dealt_row(threadIdx.x % 32 / 4 + half * 8);
-        const uint4 *from = s.vectors[row * s.layer.n_heads + head].pieces + threadIdx.x % 4;
+        const uint4 *from = s.own[row * s.n_own_heads + head].pieces + threadIdx.x % 4;
 #pragma unroll
         for (int i = 0; i < LATENT_RANK / 32; i++)
             pieces[half][i] = row < s.n_rows ? __ldcg(from + 4 * i) : uint4{};
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(2 * WARPGROUP, 1) void latent_values(const __grid_c
         wait_for_previous();
         const int later = row + step + threadIdx.x % WARPGROUP / 2;
         if (later < s.n_rows && threadIdx.x % 2 == 0)
-            prefetch_bytes(s.vectors + later * s.layer.n_heads + head, LATENT_RANK * sizeof(bf16));
+            prefetch_bytes(s.own + later * s.n_own_heads + head, LATENT_RANK * sizeof(bf16));
         float sums[BAND / 2] = {};
         multiply_means(sums, s, weights, row, head);
         write_rows(s, results, sums, gates, row, __ballot_sync(WHOLE_WARP, own_seat >= 0));
@@ -170,8 +170,7 @@ __global__ __launch_bounds__(2 * WARPGROUP, 1) void latent_values(const __grid_c
 } // namespace
 
 void launch_latent_values(CudaDevice *d, const Slice &s, const LatentWork &work) {
-    const int n_bands = s.layer.n_heads * s.layer.value_dim / BAND,
-              n_groups = s.n_rows > TILE_QUERIES ? 2 : 1;
+    const int n_bands = s.n_own_heads * s.layer.value_dim / BAND, n_groups = s.n_rows > TILE_QUERIES ? 2 : 1;
     const int n_runs = count_row_runs(ceil_div(s.n_rows, n_groups * TILE_QUERIES), n_bands, d->n_sms);
     const Results results = {RowWriter(work.out, work.feeds, work.b->n_rows),
                              RowReader(work.gate ? as_cuda(work.gate->rows) : work.queries),

@@ -54,6 +54,13 @@ void harness_wait(device *d) {
         fail_msg("%s", err.message);
 }
 
+void assert_lost(device *d, const char *cause) {
+    kaon_error err;
+    d->ops->set_fence(d, 0);
+    assert_false(d->ops->wait_fence(d, 0, &err));
+    assert_non_null(strstr(err.message, cause));
+}
+
 float *random_floats(uint64_t seed, int64_t count, float mean, float spread) {
     float *values = malloc((size_t)count * sizeof *values);
     for (int64_t i = 0; i < count; i++)

@@ -18,6 +18,8 @@ device *harness_open(int32_t max_rows, int32_t max_seqs);
 bool harness_has(size_t op_offset, const char *name);
 /* Waits for the device, and fails the test if it was lost. */
 void harness_wait(device *d);
+/* Waits likewise, and fails the test unless it was lost for this cause. */
+void assert_lost(device *d, const char *cause);
 
 /* Seeded, and uniform within `spread` of `mean`. The caller frees them. */
 float *random_floats(uint64_t seed, int64_t count, float mean, float spread);

@@ -75,9 +75,12 @@ static const shape k3 = {96, 512, 128, 64, 128, false, true},
                    stubby = {3, 33, 5, 2, 3, true, false};
 static const shape divisible = {24, 37, 21, 6, 13, true, true}, long_split = {6, 16, 8, 8, 8, true, true},
                    crowded = {102, 24, 8, 3, 9, false, false};
-/* CUDA runs only the published widths, so there these stand in for `small` and `narrow`. */
+/* CUDA runs only the published widths, so there these stand in for `small`, `narrow`, `divisible` and
+ * `long_split`. */
 static const shape few_heads = {4, 512, 128, 64, 128, true, true},
-                   odd_heads = {35, 512, 128, 64, 128, true, true};
+                   odd_heads = {35, 512, 128, 64, 128, true, true},
+                   even_heads = {24, 512, 128, 64, 128, true, true},
+                   six_heads = {6, 512, 128, 64, 128, true, true};
 static const shape nearly_k3 = {95, 512, 128, 64, 128, false, true};
 
 typedef struct {
@@ -121,26 +124,22 @@ static const latent_case cases[] = {
     {"cpu: a key that ends within its latent's last vector", &stubby, &brief, DT_BF16, .up_type = DT_BF16},
     {"cpu: more heads than a task takes", &many_heads, &mixed, DT_BF16, DT_BF16, .threads = 1},
     {"cpu: wide latents and no shared key", &wide, &brief, DT_F32, .up_type = DT_FP8},
-    {"cpu: K3 on 8 ranks", &k3, &brief, DT_FP8, DT_BF16, .threads = 1, .n_ranks = 8},
+    {"K3 on 8 ranks", &k3, &brief, DT_FP8, DT_BF16, .threads = 1, .n_ranks = 8},
     {"cpu: 2 ranks", &divisible, &mixed, DT_F32, DT_F32, .threads = 2, .n_ranks = 2},
-    {"cpu: 3 ranks and sharp scores", &divisible, &mixed, DT_BF16, DT_BF16, .sharp = true, .threads = 1,
+    {"3 ranks and sharp scores", &divisible, &mixed, DT_BF16, DT_BF16, .sharp = true, .threads = 1,
      .n_ranks = 3},
-    {"cpu: a block on 4 ranks", &small, &mixed, DT_FP8, DT_BF16, .sees_block = true, .threads = 1,
-     .n_ranks = 4},
-    {"cpu: chosen keys on 3 ranks", &divisible, &mixed, DT_FP8, DT_BF16, .top_k = 70, .threads = 1,
-     .n_ranks = 3},
-    {"cpu: fewer chosen keys than ranks", &divisible, &brief, DT_BF16, DT_BF16, .top_k = 3, .sharp = true,
+    {"a block on 4 ranks", &small, &mixed, DT_FP8, DT_BF16, .sees_block = true, .threads = 1, .n_ranks = 4},
+    {"chosen keys on 3 ranks", &divisible, &mixed, DT_FP8, DT_BF16, .top_k = 70, .threads = 1, .n_ranks = 3},
+    {"fewer chosen keys than ranks", &divisible, &brief, DT_BF16, DT_BF16, .top_k = 3, .sharp = true,
      .threads = 1, .n_ranks = 8},
-    {"cpu: another row's list on 2 ranks", &small, &mixed, DT_BF16, DT_BF16, .top_k = 33, .shares_list = true,
+    {"another row's list on 2 ranks", &small, &mixed, DT_BF16, DT_BF16, .top_k = 33, .shares_list = true,
      .threads = 1, .n_ranks = 2},
-    {"cpu: ranks with unequal pieces", &long_split, &uneven_pieces, DT_BF16, DT_BF16, .threads = 2,
-     .n_ranks = 2},
-    {"cpu: ranks with unequal pieces of chosen keys", &long_split, &uneven_pieces, DT_BF16, DT_BF16,
-     .top_k = 3072, .threads = 1, .n_ranks = 2},
+    {"ranks with unequal pieces", &long_split, &uneven_pieces, DT_BF16, DT_BF16, .threads = 2, .n_ranks = 2},
+    {"ranks with unequal pieces of chosen keys", &long_split, &uneven_pieces, DT_BF16, DT_BF16, .top_k = 3072,
+     .threads = 1, .n_ranks = 2},
     {"cpu: a task's heads from several ranks", &crowded, &brief, DT_BF16, DT_BF16, .threads = 1,
      .n_ranks = 3},
-    {"cpu: NaN on one of 4 ranks", &small, &brief, DT_BF16, DT_BF16, .nan_key = true, .threads = 1,
-     .n_ranks = 4},
+    {"NaN on one of 4 ranks", &small, &brief, DT_BF16, DT_BF16, .nan_key = true, .threads = 1, .n_ranks = 4},
     {"cpu: a failed group", &small, &brief, DT_BF16, DT_BF16, .threads = 1, .n_ranks = 2, .fails = true},
     {"cuda_K3 in mixed steps", &k3, &mixed, DT_BF16, .up_type = DT_BF16},
     {"cuda_K3 with ragged rows", &k3, &ragged, DT_FP8, .up_type = DT_BF16},
@@ -157,6 +156,14 @@ static const latent_case cases[] = {
     {"cuda_expanded: unequal groups of heads", &nearly_k3, &longest_prefill, DT_BF16, .up_type = DT_BF16},
     {"cuda_expanded: NaN in an FP8 cache", &kimi_linear, &one_prefill, DT_FP8, DT_BF16, .nan_key = true},
     {"cuda_chosen keys in two slices", &few_heads, &sliced, DT_FP8, DT_BF16, .top_k = 200},
+    {"cuda_K3 with ragged rows on 4 ranks", &k3, &ragged, DT_FP8, DT_BF16, .n_ranks = 4},
+    {"cuda_Kimi-Linear with ragged rows on 2 ranks", &kimi_linear, &ragged, DT_BF16, DT_BF16, .n_ranks = 2},
+    {"cuda_GLM on 8 ranks", &glm, &mixed, DT_FP8, DT_BF16, .top_k = 128, .n_ranks = 8},
+    {"cuda_mixed steps in FP8 on 3 ranks", &divisible, &mixed, DT_FP8, DT_BF16, .n_ranks = 3},
+    {"cuda_long contexts on 6 ranks", &long_split, &lengthy, DT_BF16, DT_BF16, .n_ranks = 6},
+    {"cuda_two slices on 2 ranks", &small, &sliced, DT_FP8, DT_BF16, .n_ranks = 2},
+    {"cuda_a prefill that one rank would expand, on 2 ranks", &kimi_linear, &one_prefill, DT_BF16, DT_BF16,
+     .n_ranks = 2},
 };
 
 typedef struct {
@@ -256,6 +263,15 @@ static void make_pool(rig *r) {
     }
 }
 
+static const shape *shape_for_cuda(const shape *s) {
+    static const shape *const stand_ins[][2] = {
+        {&small, &few_heads}, {&narrow, &odd_heads}, {&divisible, &even_heads}, {&long_split, &six_heads}};
+    for (int i = 0; i < COUNT_OF(stand_ins); i++)
+        if (stand_ins[i][0] == s)
+            return stand_ins[i][1];
+    return s;
+}
+
 static void open_rig(rig *r, const latent_case *c) {
     *r = (rig){.c = *c};
     measure_script(r);
@@ -268,12 +284,12 @@ static void open_rig(rig *r, const latent_case *c) {
                               .quantises_inputs = true};
     r->d = harness_open_with(options);
     if (r->d->kind == DEVICE_CUDA)
-        r->c.shape = c->shape == &small ? &few_heads : c->shape == &narrow ? &odd_heads : c->shape;
+        r->c.shape = shape_for_cuda(c->shape);
     make_layer(r);
     if (!r->d->ops->prepare_latent(r->d, &r->layer, &err) || !r->d->ops->finish_loading(r->d, &err))
         fail_msg("%s", err.message);
     if (c->n_ranks)
-        r->split = split_latent_open(&r->layer, &r->up, c->n_ranks, options);
+        r->split = split_latent_open(r->d, &r->layer, &r->up, c->n_ranks);
     if (c->fails)
         fail_ranks_after(r->split->ranks, 1);
     make_pool(r);
