@@ -4,18 +4,23 @@
  *
  * A case is heads=HEADS,SEQUENCESxROWS, such as heads=64,16x6. Over 8 rows are a prefill. With `window` in
  * place of `heads` the layer has no pooled rows. Every row has a whole window, and a whole list if it has
- * one. */
+ * one.
+ *
+ * The products of a few rows load their weights while the attention runs. So up to 64 rows it is also timed
+ * between the two that a layer has there, by what it adds to them. */
 #include "timing.h"
 
 /* A decode goes round several layers, so that none finds its keys in the L2 cache of a large batch. */
 enum { WIDTH = 512, ROTARY = 64, WINDOW = 128, TOP_K = 512, CONTEXT_PAGES = 64, MAX_LAYERS = 16 };
+enum { QUERY_RANK = 1280, GROUP_HEADS = 8, GROUP_RANK = 1024, FEW_ROWS = 64, WEIGHT_COPIES = 4 };
 
 typedef struct {
     int32_t n_heads, seq_rows, n_layers;
     device *d;
     window_layer layers[MAX_LAYERS];
     pooled_layer pooled[MAX_LAYERS];
-    activation *keys, *queries, *out;
+    activation *low_query, *keys, *queries, *out, *low_out;
+    const matrix *query_up[WEIGHT_COPIES], *out_down[WEIGHT_COPIES];
     selection chosen;
     batch b;
 } bench;
@@ -102,34 +107,78 @@ static void choose_rows(bench *t) {
     t->chosen.keys = t->chosen.counts + n_rows;
 }
 
+static const matrix *random_matrix(device *d, int32_t rows, int32_t cols, kaon_error *err) {
+    return d->ops->load_matrix(d, &(matrix_part){DT_FP8, rows, .has_small_blocks = true}, 1, cols, err);
+}
+
+static bool make_products(bench *t, kaon_error *err) {
+    int32_t low_width = t->n_heads / GROUP_HEADS * GROUP_RANK;
+    t->low_query = t->d->ops->new_activation(t->d, ROWS_INPUT, t->b.n_rows, QUERY_RANK);
+    t->low_out = t->d->ops->new_activation(t->d, ROWS_PRODUCT, t->b.n_rows, low_width);
+    if (!t->low_query || !t->low_out)
+        return refuse(err, "the GPU has no room for this case");
+    float *values = random_values((int64_t)t->b.n_rows * QUERY_RANK);
+    t->d->ops->write_rows(t->d, t->low_query, values, t->b.n_rows);
+    free(values);
+    for (int i = 0; i < WEIGHT_COPIES; i++) {
+        t->query_up[i] = random_matrix(t->d, t->n_heads * WIDTH, QUERY_RANK, err);
+        t->out_down[i] = random_matrix(t->d, low_width, GROUP_HEADS * WIDTH, err);
+        if (!t->query_up[i] || !t->out_down[i])
+            return false;
+    }
+    return true;
+}
+
 static bool prepare(bench *t, kaon_error *err) {
     t->queries = random_product(t->d, t->b.n_rows, t->n_heads * WIDTH, err);
     t->keys = random_product(t->d, t->b.n_rows, WIDTH, err);
     t->out = t->d->ops->new_activation(t->d, ROWS_INPUT, t->b.n_rows, t->n_heads * WIDTH);
     if (!t->queries || !t->keys || !t->out)
         return refuse(err, "the GPU has no room for this case");
-    if (!make_layers(t, err))
+    if ((t->b.n_rows <= FEW_ROWS && !make_products(t, err)) || !make_layers(t, err))
         return false;
     make_batch(t);
     choose_rows(t);
     return true;
 }
 
-static bool measure(const bench *t, const char *name, kaon_error *err) {
+enum { ATTENTION = 1, PRODUCTS = 2 };
+
+static timed_graph capture(const bench *t, unsigned work) {
     device *d = t->d;
     column_run keys = {t->keys, 0, WIDTH};
     d->ops->begin_capture(d);
-    for (const window_layer *layer = t->layers; layer < t->layers + t->n_layers; layer++) {
-        d->ops->window_attention(d, t->out, FEED_FP8_GROUP, t->queries, &keys,
-                                 layer->pooled ? &t->chosen : NULL, NULL, layer, &t->b);
-        d->ops->write_window(d, &keys, NULL, layer, &t->b);
+    for (int i = 0; i < t->n_layers; i++) {
+        const window_layer *layer = &t->layers[i];
+        if (work & PRODUCTS)
+            d->ops->linear(d, t->queries, t->low_query, t->query_up[i % WEIGHT_COPIES], t->b.n_rows);
+        if (work & ATTENTION) {
+            d->ops->window_attention(d, t->out, FEED_FP8_GROUP, t->queries, &keys,
+                                     layer->pooled ? &t->chosen : NULL, NULL, layer, &t->b);
+            d->ops->write_window(d, &keys, NULL, layer, &t->b);
+        }
+        if (work & PRODUCTS)
+            d->ops->linear_groups(d, t->low_out, t->out, t->out_down[i % WEIGHT_COPIES], t->b.n_rows);
     }
-    timed_graph g = {d->ops->end_capture(d), t->n_layers, 8};
+    return (timed_graph){d->ops->end_capture(d), t->n_layers, 8};
+}
+
+static bool print_added_time(const bench *t, kaon_error *err) {
+    double with, without;
+    if (!time_call(t->d, capture(t, ATTENTION | PRODUCTS), &with, err) ||
+        !time_call(t->d, capture(t, PRODUCTS), &without, err))
+        return false;
+    printf(" adds %.1f us to the products' %.1f;", (with - without) * 1e6, without * 1e6);
+    return true;
+}
+
+static bool measure(const bench *t, const char *name, kaon_error *err) {
+    timed_graph alone = capture(t, ATTENTION);
     double seconds, flops = 4.0 * t->b.n_rows * t->n_heads * (WINDOW + t->chosen.top_k) * WIDTH;
-    if (!time_call(d, g, &seconds, err))
+    if (!time_call(t->d, alone, &seconds, err))
         return false;
     printf("%-20s %8.1f us, %3.0f TFLOP/s;", name, seconds * 1e6, flops / seconds * 1e-12);
-    return print_kernels(d, g, err);
+    return (t->b.n_rows > FEW_ROWS || print_added_time(t, err)) && print_kernels(t->d, alone, err);
 }
 
 static bool read_case(bench *t, const char *given, kaon_error *err) {
@@ -139,8 +188,8 @@ static bool read_case(bench *t, const char *given, kaon_error *err) {
     t->n_heads = read_count(&text, '=');
     t->b.n_seqs = read_count(&text, ',');
     t->seq_rows = read_count(&text, 'x');
-    if (!is_known || !t->n_heads || t->n_heads > 128 || !t->b.n_seqs || !t->seq_rows || *text ||
-        (int64_t)t->b.n_seqs * t->seq_rows > 1 << 14)
+    if (!is_known || !t->n_heads || t->n_heads > 128 || t->n_heads % GROUP_HEADS || !t->b.n_seqs ||
+        !t->seq_rows || *text || (int64_t)t->b.n_seqs * t->seq_rows > 1 << 14)
         return refuse(err, "'%s' is no case like heads=64,16x6 or window=8,1x4096", given);
     t->b.n_rows = t->b.n_seqs * t->seq_rows;
     t->n_layers = is_prefill(t) ? 1 : MAX_LAYERS;

@@ -5,21 +5,26 @@
 #include <algorithm>
 #include <utility>
 
-// In a step of decodes the attention writes the ring itself, at places where nothing lives. That spares a
-// launch: the write_window that follows finds its work noted here as done.
-struct WindowWork {
+struct RingWrite {
     const activation *keys;
     const step_seq *seqs;
     int64_t ring_offset;
 
-    bool operator==(const WindowWork &other) const {
+    bool operator==(const RingWrite &other) const {
         return keys == other.keys && seqs == other.seqs && ring_offset == other.ring_offset;
     }
 };
 
+struct WindowWork {
+    // In a step of decodes the attention writes the ring itself, at places where nothing lives. That spares a
+    // launch: the write_window that follows finds its work noted here.
+    RingWrite done;
+    int most_clusters[1 + MOST_SHARING_BLOCKS]; // by their size
+};
+
 namespace {
 
-constexpr int CHECKPOINTS_AT_ONCE = 32, MOST_GRID_ROWS = 65535;
+constexpr int CHECKPOINTS_AT_ONCE = 32, FEWEST_HEADS = 4, MOST_GRID_ROWS = 65535;
 
 __global__ void window_make_keys(const __grid_constant__ WindowAttention job) {
     __shared__ float4 squares;
@@ -103,15 +108,34 @@ bool check_layer(const device *d, const window_layer *layer, kaon_error *err) {
     return true;
 }
 
-// How many blocks of the narrow kernel share a row's keys, or 0 for the wide kernel.
-int count_sharing_blocks(const CudaDevice *d, const WindowAttention &job, int n_recent_tiles, int n_tiles) {
-    const int n_groups = count_head_groups(job.layer), n_clusters = job.b.n_rows * n_groups;
-    if ((n_groups > 1 && n_clusters > d->n_sms) || job.b.n_rows > MOST_GRID_ROWS)
-        return 0;
-    const int most = max_int(1, min_int(MOST_SHARING_BLOCKS, d->n_sms / n_clusters));
-    const int enough = ceil_div(n_tiles, ceil_div(n_tiles, most));
-    const int to_make_keys = max_int(job.b.decode_rows, n_recent_tiles);
-    return has_only_decodes(job.b) && to_make_keys <= most ? max_int(enough, to_make_keys) : enough;
+int count_recent_tiles(const WindowAttention &job) {
+    return ceil_div(job.layer.window + (job.layer.sees_block ? job.b.decode_rows : 0), TILE_KEYS);
+}
+
+// A block can make one key, and can receive keys only in its first tile.
+bool makes_own_keys(const WindowAttention &job, NarrowShape shape) {
+    return has_only_decodes(job.b) && shape.n_blocks >= max_int(job.b.decode_rows, count_recent_tiles(job));
+}
+
+// Microseconds, as drive_time_window measures them. Two blocks of the narrow kernel may share an SM.
+float estimate_time(const CudaDevice *d, const WindowAttention &job, NarrowShape shape) {
+    const int n_tiles = count_recent_tiles(job) + ceil_div(job.chosen.top_k, TILE_KEYS);
+    const float making_keys = makes_own_keys(job, shape) ? 0 : 1;
+    if (!shape.n_blocks)
+        return making_keys + 4 + ceil_div(job.b.n_rows, d->n_sms) * (4 + 1.9f * n_tiles);
+    const int n_clusters = job.b.n_rows * ceil_div(job.layer.n_heads, shape.n_heads);
+    const int on_an_sm = ceil_div(n_clusters, max_int(d->window_work->most_clusters[shape.n_blocks], 1));
+    const float of_block = 3.5f + 0.12f * shape.n_heads + 1.9f * ceil_div(n_tiles, shape.n_blocks);
+    return making_keys + of_block * fmaxf(1, 0.7f * on_an_sm);
+}
+
+NarrowShape choose_shape(const CudaDevice *d, const WindowAttention &job) {
+    NarrowShape best = {};
+    for (int n_heads = NARROW_HEADS; n_heads >= FEWEST_HEADS && job.b.n_rows <= MOST_GRID_ROWS; n_heads /= 2)
+        for (NarrowShape shape = {n_heads, 1}; shape.n_blocks <= MOST_SHARING_BLOCKS; shape.n_blocks++)
+            if (estimate_time(d, job, shape) < estimate_time(d, job, best))
+                best = shape;
+    return best;
 }
 
 } // namespace
@@ -122,7 +146,8 @@ bool cuda_prepare_window(device *base, const window_layer *layer, kaon_error *er
         return false;
     if (!d->window_work) {
         d->window_work = static_cast<WindowWork *>(alloc_record(d, sizeof(WindowWork)));
-        window_narrow_prepare(d);
+        for (int size = 1; size <= MOST_SHARING_BLOCKS; size++)
+            d->window_work->most_clusters[size] = count_narrow_clusters(d, size);
     }
     return reserve_scratch(d, d->options.max_rows * int64_t{sizeof(RowKeys) + KEY_BYTES}, err);
 }
@@ -138,28 +163,23 @@ void cuda_window_attention(device *base, activation *out, unsigned feeds, activa
                            chosen ? layer->pooled->page_offset : 0};
     job.writes_ring = has_only_decodes(*b) && !layer->sees_block && !stretches &&
                       layer->window + b->decode_rows - 1 <= layer->n_ring_rows;
-    *d->window_work = job.writes_ring ? WindowWork{keys->rows, b->seqs, layer->ring_offset} : WindowWork{};
-    const int n_recent = layer->window + (layer->sees_block ? b->decode_rows : 0);
-    const int n_recent_tiles = ceil_div(n_recent, TILE_KEYS);
-    const int n_sharing =
-        count_sharing_blocks(d, job, n_recent_tiles, n_recent_tiles + ceil_div(job.chosen.top_k, TILE_KEYS));
-    // A block can make one key, and can receive keys only in its first tile.
-    if (!has_only_decodes(*b) || n_sharing < max_int(b->decode_rows, n_recent_tiles)) {
+    d->window_work->done = job.writes_ring ? RingWrite{keys->rows, b->seqs, layer->ring_offset} : RingWrite{};
+    const NarrowShape shape = choose_shape(d, job);
+    if (!makes_own_keys(job, shape)) {
         job.row_keys = static_cast<RowKeys *>(d->scratch);
         job.batch_keys = reinterpret_cast<uint8_t *>(job.row_keys + b->n_rows);
-        if (!n_sharing)
+        if (!shape.n_blocks)
             make_plain(d, as_cuda(queries), b->n_rows);
         launch(d, window_make_keys, {dim3(b->n_rows), WARPGROUP}, job);
         job.writes_ring = false;
     }
-    n_sharing ? launch_window_narrow(d, job, n_sharing) : launch_window_wide(d, job);
+    shape.n_blocks ? launch_window_narrow(d, job, shape) : launch_window_wide(d, job);
 }
 
 void cuda_write_window(device *base, const column_run *keys, const row_stretch *stretches,
                        const window_layer *layer, const batch *b) {
     CudaDevice *d = as_cuda(base);
-    const WindowWork done = std::exchange(*d->window_work, {});
-    if (done == WindowWork{keys->rows, b->seqs, layer->ring_offset})
+    if (std::exchange(d->window_work->done, {}) == RingWrite{keys->rows, b->seqs, layer->ring_offset})
         return;
     const WindowKeys job = {TrainedReader(*keys), stretches, *layer, *b};
     // A checkpoint near a chunk's start needs rows that the chunk overwrites.

@@ -1,4 +1,5 @@
-// Window attention for few rows or few heads. A cluster takes 16 heads of a row, and deals out its tiles.
+// Window attention for few rows or few heads. A cluster takes up to 16 heads of a row, and deals out its
+// tiles.
 //
 // Both products are transposed, so that the heads are their narrow operand, and each warpgroup has a side of
 // the dimensions. Every block owns some of the heads: it sends their queries to all, and at the end joins
@@ -25,8 +26,12 @@ struct Shared {
     float scores[2][NARROW_HEADS][SCORES_STRIDE];
     float shrinks[NARROW_HEADS];
     float2 tops_and_totals[NARROW_HEADS];
+    Parcel parcel;
     float4 squares;
     uint64_t has_inputs;
+
+    __device__ uint32_t open(int) const { return shared_address(keys); }
+    __device__ void close(int) const {}
 };
 
 __device__ void arrive_in_cluster() {
@@ -74,8 +79,8 @@ __device__ float sum_of_lanes(float x) {
 struct Member {
     const WindowAttention &job;
     Shared &shared;
-    int n_blocks, rank = blockIdx.x, row = blockIdx.z, first_head = blockIdx.y * NARROW_HEADS;
-    int n_heads = min(job.layer.n_heads - first_head, NARROW_HEADS);
+    int first_head, n_heads;
+    int n_blocks = gridDim.x, rank = blockIdx.x, row = blockIdx.z;
 
     __device__ static int chunk() { return threadIdx.x % HEAD_CHUNKS; }
     __device__ int first_owned() const { return rank + threadIdx.x / HEAD_CHUNKS * n_blocks; }
@@ -266,41 +271,18 @@ struct Attender {
     }
 };
 
-// The tile that a block is loading.
-struct Loader {
-    KeyShare<THREADS> share = {};
-    KeyShare<THREADS>::Places places;
-
-    __device__ void start_list(const Member &m, const RowKeys &keys, int tile) {
-        share.start_list(places, m.job, keys, tile);
-    }
-
-    __device__ void start(const Member &m, const RowKeys &keys, int tile) {
-        if (tile < keys.n_recent_tiles())
-            share.start_recent(m.job, keys, tile);
-        else if (tile < keys.n_tiles())
-            share.start_pooled(m.job, keys, tile, places);
-    }
-
-    template <bool IS_RECENT>
-    __device__ void store(const Member &m) const {
-        share.store_side<IS_RECENT>(shared_address(m.shared.keys), 0);
-        share.store_side<IS_RECENT>(shared_address(m.shared.keys), 1);
-    }
-};
-
-// The loads of the block's first tile have started.
-__device__ void attend(const Member &m, const RowKeys &keys, Loader &loader, float sink_top) {
+// The block's tiles before `started` are filled.
+__device__ void attend(const Member &m, const RowKeys &keys, TileFiller<THREADS> &filler, int started,
+                       float sink_top) {
     Attender attender = {m.shared, m.rank ? NO_SCORE : sink_top,
                          m.rank == 0 && threadIdx.x % SOFTMAX_LANES == 0 ? 1.0f : 0.0f};
     const int n_tiles = warp_uniform(keys.n_tiles());
     for (int tile = m.rank; tile < n_tiles; tile += m.n_blocks) {
-        loader.start_list(m, keys, tile + m.n_blocks);
-        tile < keys.n_recent_tiles() ? loader.store<true>(m) : loader.store<false>(m);
+        if (tile >= started)
+            filler.fill(tile, m.n_blocks, m.shared);
         barrier_wait(shared_address(&m.shared.has_inputs), 0);
         fence_async_proxy();
         __syncthreads();
-        loader.start(m, keys, tile + m.n_blocks);
         attender.take_tile(keys.keys_left(tile));
     }
     // A block without tiles may not end before its queries have come.
@@ -308,9 +290,12 @@ __device__ void attend(const Member &m, const RowKeys &keys, Loader &loader, flo
     attender.leave_sums();
 }
 
-__global__ __launch_bounds__(THREADS, 2) void window_narrow(const __grid_constant__ WindowAttention job) {
+__global__ __launch_bounds__(THREADS, 2) void window_narrow(const __grid_constant__ WindowAttention job,
+                                                            int cluster_heads) {
     extern __shared__ __align__(1024) char memory[];
-    const Member m = {job, *reinterpret_cast<Shared *>(memory), (int)gridDim.x};
+    const int first_head = blockIdx.y * cluster_heads;
+    const Member m = {job, *reinterpret_cast<Shared *>(memory), first_head,
+                      min(job.layer.n_heads - first_head, cluster_heads)};
     let_next_start();
     RowKeys keys = job.find_keys(m.row);
     if (threadIdx.x == 0)
@@ -318,27 +303,29 @@ __global__ __launch_bounds__(THREADS, 2) void window_narrow(const __grid_constan
     __syncthreads();
     arrive_in_cluster();
 
-    Loader loader;
-    const bool starts_early = !job.batch_keys && m.rank < keys.n_recent_tiles();
-    if (starts_early)
-        loader.share.start_recent(job, keys, m.rank);
+    TileFiller<THREADS> filler = {job, keys, m.shared.parcel};
+    const bool fills_early = !job.batch_keys && m.rank < keys.n_recent_tiles();
+    if (fills_early)
+        filler.start_recent(m.rank, 0);
     const bool makes_key = m.rank < m.count_sent_keys(keys) && threadIdx.x >= WARPGROUP;
     const KeyMaker maker(job, makes_key ? keys.first_row + m.rank : m.row);
     const RowSpot first_query = m.query_spot(min(m.first_owned(), m.n_heads - 1));
     float sink_top[] = {job.sink_top(m.first_head + Attender::head())};
     WarpTurn turn(job.layer.rotation, keys.position);
     pin_registers(sink_top);
+    if (fills_early)
+        filler.fill_recent(m.rank, m.shared, [] {});
     wait_for_cluster();
     wait_for_previous();
 
     keys.n_pooled = job.count_pooled(keys);
-    loader.start_list(m, keys, m.rank);
+    const int first_late = m.rank + fills_early * m.n_blocks;
+    filler.start_list(first_late);
     m.send_queries(first_query, turn);
-    if (!starts_early)
-        loader.start(m, keys, m.rank);
+    filler.start(first_late, first_late + m.n_blocks);
     if (makes_key)
         m.send_key(maker, keys);
-    attend(m, keys, loader, sink_top[0]);
+    attend(m, keys, filler, first_late, sink_top[0]);
     publish_shared_memory();
     turn.reverse();
     for (int head = m.first_owned(); head < m.n_heads; head = m.next_owned(head))
@@ -350,11 +337,20 @@ __global__ __launch_bounds__(THREADS, 2) void window_narrow(const __grid_constan
 
 } // namespace
 
-void window_narrow_prepare(CudaDevice *d) {
+int count_narrow_clusters(CudaDevice *d, int n_blocks) {
+    constexpr int OVER_HALF_AN_SM = 128 * 1024;
+    cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
+    size.val.clusterDim = {(unsigned)n_blocks, 1, 1};
+    const cudaLaunchConfig_t config = {dim3(n_blocks), dim3(THREADS), OVER_HALF_AN_SM, d->stream, &size, 1};
+    int count = 0;
     CUDA_CHECK(d, cudaFuncSetAttribute(window_narrow, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    CUDA_CHECK(
+        d, cudaFuncSetAttribute(window_narrow, cudaFuncAttributeMaxDynamicSharedMemorySize, OVER_HALF_AN_SM));
+    CUDA_CHECK(d, cudaOccupancyMaxActiveClusters(&count, window_narrow, &config));
+    return count;
 }
 
-void launch_window_narrow(CudaDevice *d, const WindowAttention &job, int n_sharing) {
-    const dim3 blocks(n_sharing, count_head_groups(job.layer), job.b.n_rows);
-    launch(d, window_narrow, {blocks, THREADS, sizeof(Shared), n_sharing}, job);
+void launch_window_narrow(CudaDevice *d, const WindowAttention &job, NarrowShape shape) {
+    const dim3 blocks(shape.n_blocks, ceil_div(job.layer.n_heads, shape.n_heads), job.b.n_rows);
+    launch(d, window_narrow, {blocks, THREADS, sizeof(Shared), shape.n_blocks}, job, shape.n_heads);
 }

@@ -192,12 +192,13 @@ __device__ inline void WindowAttention::store_result(int row, int head, int chun
         reinterpret_cast<uint4 *>(out.grouped)[at] = rounded;
 }
 
-inline int count_head_groups(const window_layer &layer) {
-    return ceil_div(layer.n_heads, NARROW_HEADS);
-}
+// A cluster of `n_blocks` takes `n_heads` of a row. No blocks stand for the wide kernel.
+struct NarrowShape {
+    int n_heads, n_blocks;
+};
 
-// `n_sharing` blocks share the keys of NARROW_HEADS heads of a row.
-void launch_window_narrow(CudaDevice *d, const WindowAttention &job, int n_sharing);
-void window_narrow_prepare(CudaDevice *d);
+void launch_window_narrow(CudaDevice *d, const WindowAttention &job, NarrowShape shape);
+// How many clusters of this size the GPU holds, with a block on each SM.
+int count_narrow_clusters(CudaDevice *d, int n_blocks);
 // A block takes whole rows. The queries are plain, and the batch's keys are made.
 void launch_window_wide(CudaDevice *d, const WindowAttention &job);

@@ -8,50 +8,56 @@
 
 namespace {
 
-constexpr int SCORER_REGISTERS = 208, HELPER_REGISTERS = 176, FILLER_REGISTERS = 120;
+constexpr int SCORER_REGISTERS = 208, HELPER_REGISTERS = 184, FILLER_REGISTERS = 112;
 constexpr int WARPS = WARPGROUP / 32, WEIGHT_PIECES = TILE_KEYS / 16;
 
-struct Stage {
-    uint8_t keys[2][SIDE_BYTES<TILE_KEYS>];
+// What each scorer leaves for the helper of the same number.
+struct Handover {
     uint4 weights[WEIGHT_PIECES][WARPGROUP];
     // For each of a thread's two heads: what its sums shrink by before a tile, and are scaled by after the
     // last.
     float4 factors[WARPGROUP];
 };
 
-struct Barriers {
-    uint64_t full[2], empty[2], has_weights;
-};
-
 struct Shared {
     uint8_t queries[2][SIDE_BYTES<TILE_QUERIES>];
-    Stage stages[2];
-    uint4 results[2 * WARPS][2][32];
-    Barriers barriers[2];
+    uint8_t keys[2][2][SIDE_BYTES<TILE_KEYS>]; // by stage and side, like the first two barriers
+    Parcel parcel;
+    Handover handover;
+    uint4 results[2 * WARPS][32];
+    uint64_t full[2][2], empty[2][2], handed_over, taken_over;
 };
-
-static_assert(sizeof(Stage) % 1024 == 0);
 
 // One thread's place among the stages.
 struct Ring {
     Shared &shared;
     int n_tiles = 0;
 
+    __device__ int stage() const { return n_tiles & 1; }
     __device__ int lap() const { return n_tiles >> 1 & 1; }
-    __device__ Stage &stage() const { return shared.stages[n_tiles & 1]; }
-    __device__ uint32_t keys(int side) const { return shared_address(stage().keys[side]); }
-    __device__ Barriers &barriers() const { return shared.barriers[n_tiles & 1]; }
-    __device__ uint32_t full(int side) const { return shared_address(barriers().full + side); }
-    __device__ uint32_t empty(int side) const { return shared_address(barriers().empty + side); }
-    __device__ uint32_t has_weights() const { return shared_address(&barriers().has_weights); }
-    __device__ Ring last() const { return {shared, n_tiles - 1}; }
+    __device__ uint32_t keys(int side) const { return shared_address(shared.keys[stage()][side]); }
+    __device__ uint32_t full(int side) const { return shared_address(shared.full[stage()] + side); }
+    __device__ uint32_t empty(int side) const { return shared_address(shared.empty[stage()] + side); }
+    __device__ uint32_t handed_over() const { return shared_address(&shared.handed_over); }
+    __device__ uint32_t taken_over() const { return shared_address(&shared.taken_over); }
 
     __device__ void init_barriers() const {
-        for (int side = 0; side < 2; side++) {
-            barrier_init(full(side), WARPGROUP);
-            barrier_init(empty(side), WARPS);
+        for (int i = 0; i < 4; i++) {
+            barrier_init(shared_address(&shared.full[i / 2][i % 2]), WARPGROUP);
+            barrier_init(shared_address(&shared.empty[i / 2][i % 2]), WARPS);
         }
-        barrier_init(has_weights(), WARPGROUP);
+        barrier_init(handed_over(), WARPGROUP);
+        barrier_init(taken_over(), WARPGROUP);
+    }
+
+    __device__ uint32_t open(int side) const {
+        barrier_wait(empty(side), lap() ^ 1);
+        return keys(0);
+    }
+
+    __device__ void close(int side) const {
+        fence_async_proxy();
+        barrier_arrive(full(side));
     }
 };
 
@@ -82,36 +88,12 @@ struct RowWalk {
     }
 };
 
-using FillerShare = KeyShare<WARPGROUP>;
-
-template <bool IS_RECENT>
-__device__ void fill_stage(const FillerShare &share, Ring &ring) {
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        barrier_wait(ring.empty(side), ring.lap() ^ 1);
-        share.store_side<IS_RECENT>(ring.keys(0), side);
-        fence_async_proxy();
-        barrier_arrive(ring.full(side));
-    }
-    ring.n_tiles++;
-}
-
 __device__ void fill_rows(const WindowAttention &job, Ring ring) {
     for (RowWalk walk(job); walk.has_row(); walk.advance()) {
-        const RowKeys &keys = walk.keys;
-        FillerShare::Places places;
-        FillerShare share;
-        int tile = 0;
-        share.start_list(places, job, keys, keys.n_recent_tiles());
-        for (; tile < keys.n_recent_tiles(); tile++) {
-            share.start_recent(job, keys, tile);
-            fill_stage<true>(share, ring);
-        }
-        for (; tile < keys.n_tiles(); tile++) {
-            share.start_pooled(job, keys, tile, places);
-            share.start_list(places, job, keys, tile + 1);
-            fill_stage<false>(share, ring);
-        }
+        TileFiller<WARPGROUP> filler = {job, walk.keys, ring.shared.parcel};
+        filler.start(0, 1);
+        for (int tile = 0; tile < walk.keys.n_tiles(); tile++, ring.n_tiles++)
+            filler.fill(tile, 1, ring);
     }
 }
 
@@ -172,26 +154,31 @@ __device__ void make_scores(SideTile::Scores &scores, const Ring &ring) {
     wgmma_wait<0>();
 }
 
-__device__ void leave_weights(const SideTile &side, float2 inverse_totals, Stage &stage) {
+__device__ void leave_weights(const SideTile &side, float2 inverse_totals, const Ring &ring) {
+    Handover &to = ring.shared.handover;
+    barrier_wait(ring.taken_over(), ring.stage() ^ 1);
 #pragma unroll
     for (int i = 0; i < WEIGHT_PIECES; i++) {
         const uint32_t *w = side.weights + 4 * i;
-        stage.weights[i][threadIdx.x] = {w[0], w[1], w[2], w[3]};
+        to.weights[i][threadIdx.x] = {w[0], w[1], w[2], w[3]};
     }
-    stage.factors[threadIdx.x] = {side.shrink[0], side.shrink[1], inverse_totals.x, inverse_totals.y};
+    to.factors[threadIdx.x] = {side.shrink[0], side.shrink[1], inverse_totals.x, inverse_totals.y};
 }
 
 // Returns the inverses of the totals.
-__device__ float2 fetch_weights(SideTile &side, const Stage &stage) {
-    const float4 factors = stage.factors[threadIdx.x % WARPGROUP];
+__device__ float2 fetch_weights(SideTile &side, const Ring &ring) {
+    const Handover &from = ring.shared.handover;
+    barrier_wait(ring.handed_over(), ring.stage());
+    const float4 factors = from.factors[threadIdx.x % WARPGROUP];
     if (__any_sync(WHOLE_WARP, factors.x != 1 || factors.y != 1))
 #pragma unroll
         for (int i = 0; i < SIDE_WIDTH / 2; i++)
             side.sums[i] *= i / 2 % 2 ? factors.y : factors.x;
 #pragma unroll
     for (int i = 0; i < WEIGHT_PIECES; i++)
-        *reinterpret_cast<uint4 *>(side.weights + 4 * i) = stage.weights[i][threadIdx.x % WARPGROUP];
+        *reinterpret_cast<uint4 *>(side.weights + 4 * i) = from.weights[i][threadIdx.x % WARPGROUP];
     pin_operands(side.weights);
+    barrier_arrive(ring.taken_over());
     return {factors.z, factors.w};
 }
 
@@ -210,6 +197,7 @@ __device__ uint4 gather_chunk(const SideTile &side, int group, int half, float s
     };
     const auto place = [&](int row, int chunk) { return room + (row * 4 + (chunk ^ row / 2)) * 16; };
     const int lane = threadIdx.x % 32;
+    __syncwarp();
     store_matrices(place(lane % 8, lane / 8), pair(0), pair(1), pair(2), pair(3));
     __syncwarp();
     return load_shared_piece(place(lane / 4, lane % 4));
@@ -223,7 +211,7 @@ __device__ void store_side(const WindowAttention &job, const Ring &ring, int row
 #pragma unroll
     for (int i = 0; i < 2 * SIDE_GROUPS; i++)
         chunks[i / 2][i % 2] = gather_chunk(side, i / 2, i % 2, i % 2 ? scales.y : scales.x,
-                                            shared_address(ring.shared.results[threadIdx.x / 32][i % 2]));
+                                            shared_address(ring.shared.results[threadIdx.x / 32]));
 #pragma unroll
     for (int i = 0; i < 2 * SIDE_GROUPS; i++) {
         const int group = first_group + i / 2, chunk = group * SIDE_PANELS + threadIdx.x % 4;
@@ -241,15 +229,15 @@ __device__ float2 score_tiles(SideTile &side, Ring &ring, const RowKeys &keys) {
         SideTile::Scores scores;
         make_scores(scores, ring);
         if (tile > 0)
-            barrier_arrive(ring.last().has_weights());
+            barrier_arrive(ring.handed_over());
         side.softmax(scores, -keys.keys_left(tile), SCORE_SCALE);
         side.take_weights(scores, false);
         if (tile == n_tiles - 1)
             inverse_totals = {__fdividef(1, row_sum(side.total[0])), __fdividef(1, row_sum(side.total[1]))};
         side.start_sums(ring.keys(0));
-        leave_weights(side, inverse_totals, ring.stage());
+        leave_weights(side, inverse_totals, ring);
         if (tile == n_tiles - 1)
-            barrier_arrive(ring.has_weights());
+            barrier_arrive(ring.handed_over());
         finish_side(side, ring.empty(0));
     }
     return inverse_totals;
@@ -281,8 +269,7 @@ __device__ void help_rows(const WindowAttention &job, Ring ring) {
         SideTile side(0, 0, TILE_QUERIES);
         float2 inverse_totals = {};
         for (int n_left = warp_uniform(walk.keys.n_tiles()); n_left > 0; n_left--, ring.n_tiles++) {
-            barrier_wait(ring.has_weights(), ring.lap());
-            inverse_totals = fetch_weights(side, ring.stage());
+            inverse_totals = fetch_weights(side, ring);
             side.start_sums(ring.keys(1));
             finish_side(side, ring.empty(1));
         }
@@ -294,8 +281,8 @@ __device__ void help_rows(const WindowAttention &job, Ring ring) {
 __global__ __launch_bounds__(3 * WARPGROUP, 1) void window_wide(const __grid_constant__ WindowAttention job) {
     extern __shared__ __align__(1024) char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
-    if (threadIdx.x < 2)
-        Ring{shared, (int)threadIdx.x}.init_barriers();
+    if (threadIdx.x == 0)
+        Ring{shared}.init_barriers();
     __syncthreads();
     let_next_start();
     wait_for_previous();
