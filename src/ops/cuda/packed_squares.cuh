@@ -49,6 +49,7 @@ struct PackedSquare<SCALED_MXFP4> {
                        MXFP4_TILE_BYTES, barrier, policy);
     }
 
+    PackedSquare() = default;
     __device__ PackedSquare(const uint8_t *square, int sixteen) {
         const int lane = threadIdx.x % 32;
         const uint8_t *tile = square + sixteen / 4 * MXFP4_TILE_BYTES;
@@ -79,6 +80,7 @@ struct PackedSquare<SCALED_FP8_SMALL_BLOCKS> {
         copy_bytes(to + VALUE_BYTES, w.scales + square * SCALES_IN_SQUARE, SCALE_BYTES, barrier);
     }
 
+    PackedSquare() = default;
     __device__ PackedSquare(const uint8_t *square, int sixteen)
         : words(square + small_block_byte(sixteen, 0, threadIdx.x % 32)),
           scales(reinterpret_cast<const uint4 *>(square + VALUE_BYTES)[sixteen / 2]) {}

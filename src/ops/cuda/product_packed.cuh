@@ -1,8 +1,7 @@
 // The skinny product for packed matrices. Its tiles are squares, and each warp widens 16 rows into registers.
 #pragma once
-#include "ops/cuda/delta_ptx.cuh"
-#include "ops/cuda/packed_squares.cuh"
 #include "ops/cuda/product_skinny.cuh"
+#include "ops/cuda/square_product.cuh"
 
 namespace skinny {
 
@@ -45,37 +44,6 @@ __device__ void stream_packed(const Job &job, PackedRing<M, FORMAT> ring, int fi
     }
 }
 
-// Half a tile is widened while the half before it multiplies. So the last half is left running.
-template <int M, scaled_format FORMAT>
-__device__ void start_packed(float (&sums)[M / 2], const PackedRing<M, FORMAT> &ring, uint32_t last_empty,
-                             const uint8_t *shared, int warp) {
-    constexpr int STEPS = PackedSquare<FORMAT>::STEPS;
-    ring.wait_full();
-    const PackedSquare<FORMAT> square(shared + (ring.w() - ring.base), warp);
-    uint4 runs[8 / STEPS];
-#pragma unroll
-    for (int run = 0; run < 8 / STEPS; run++)
-        runs[run] = square.load(run);
-    uint32_t operands[8][4];
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-#pragma unroll
-        for (int step = 4 * half; step < 4 * half + 4; step++) {
-            square.widen(operands[step], runs[step / STEPS], step);
-            pin_operands(operands[step]);
-        }
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            wgmma_unpacked<M>(sums, operands[4 * half + i],
-                              tile_at(ring.x(), half * M * TILE_WIDTH + i * 32));
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (half == 0 && last_empty)
-            barrier_arrive(last_empty);
-    }
-}
-
 template <int M, scaled_format FORMAT>
 struct PackedProduct {
     static constexpr int THREADS = (MATH_WARPS + 2) * 32, BLOCKS_PER_SM = M <= 32 ? 2 : 1;
@@ -96,16 +64,16 @@ struct PackedProduct {
             return stream_tokens<M>(at, job, ring, first, end, groups);
         int band = job.w.position(first).band;
         for (int tile = first, part = job.w.first_part(block, band); tile < end; band++, part = 0) {
-            float sums[M / 2] = {};
+            float sums[1][M / 2] = {};
             uint32_t last_empty = 0;
-            for (; tile < min(end, (band + 1) * job.w.split.tiles_per_band); tile++, ring.advance()) {
-                start_packed(sums, ring, last_empty, shared, warp);
+            for (const int band_end = min(end, (band + 1) * job.w.split.tiles_per_band); tile < band_end;
+                 tile++, ring.advance()) {
+                ring.wait_full();
+                start_square<FORMAT, M>(sums, shared + (ring.w() - ring.base), warp, ring.x(), last_empty);
                 last_empty = ring.empty();
             }
-            wgmma_wait<0>();
-            pin_registers(sums);
-            barrier_arrive(last_empty);
-            store_part<M>(job.sums + (int64_t)part * SKINNY_MAX_ROWS * job.width, sums, job.width, band,
+            finish_squares(sums, last_empty);
+            store_part<M>(job.sums + (int64_t)part * SKINNY_MAX_ROWS * job.width, sums[0], job.width, band,
                           all.n_rows);
         }
     }

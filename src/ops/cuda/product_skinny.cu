@@ -44,8 +44,9 @@ Tiles deal_tiles(const Product &product, int max_blocks) {
 Job make_job(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows, int max_blocks) {
     const CudaMatrix *w = product.w;
     const FedRows x = fed_rows(in, w->input);
+    // The map has the padding too, since the copy engine is slow to fill in rows.
     Job job = {deal_tiles(product, max_blocks),
-               tile_map(d, x.values, w->value_bytes(), n_rows, count_groups(w, in) * w->cols,
+               tile_map(d, x.values, w->value_bytes(), padded_rows(n_rows), count_groups(w, in) * w->cols,
                         (int64_t)in->width * w->value_bytes(), padded_rows(n_rows)),
                w->scales,
                x.scales,

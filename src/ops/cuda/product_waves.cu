@@ -1,26 +1,18 @@
-// Chooses how far the last wave's tiles are split, and reserves the memory in which their pieces meet.
+// Deals tiles in waves, and reserves the memory in which the pieces of split ones meet.
 #include "ops/cuda/product_waves.cuh"
 #include "ops/cuda/products.cuh"
 
 using namespace waves;
 
-// In steps of K: a piece's share, and what handing on and adding the pieces costs.
-static float piece_cost(int k_tiles, int n_pieces) {
-    return ceil_div(k_tiles, n_pieces) + (n_pieces > 1 ? 3 + 0.5f * (n_pieces - 1) : 0);
-}
-
-Schedule waves::make_schedule(const CudaDevice *d, int n_tiles, int cols, int n_rows, int cluster) {
+Schedule waves::make_schedule(const CudaDevice *d, int token_tiles, int weight_tiles, int cols, int cluster) {
     constexpr int GROUP_TILES = 16;
     Schedule s = {cluster, d->n_sms / cluster};
-    s.m_tiles = ceil_div(n_rows, TOKENS * cluster), s.n_tiles = n_tiles;
+    s.m_tiles = ceil_div(token_tiles, cluster), s.n_tiles = weight_tiles;
     s.k_tiles = ceil_div(cols, BAND);
     s.group = GROUP_TILES / cluster;
     s.n_waves = s.m_tiles * s.n_tiles / s.n_clusters;
     s.n_left = s.m_tiles * s.n_tiles % s.n_clusters;
     s.n_pieces = 1;
-    for (int n = 2; n <= MATH_WARPS && n * s.n_left <= s.n_clusters; n++)
-        if (piece_cost(s.k_tiles, n) < piece_cost(s.k_tiles, s.n_pieces))
-            s.n_pieces = n;
     s.partials = static_cast<float *>(d->scratch), s.arrivals = d->wide_arrivals;
     return s;
 }

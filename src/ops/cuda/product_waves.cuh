@@ -21,8 +21,23 @@ struct Schedule {
     int *arrivals;   // [blocks][MATH_WARPS], zero between launches
 };
 
-// The blocks of a cluster have different tokens and the same weights, of which there are `n_tiles` down.
-Schedule make_schedule(const CudaDevice *d, int n_tiles, int cols, int n_rows, int cluster);
+// With no tile split. The blocks of a cluster have different tokens and the same weights.
+Schedule make_schedule(const CudaDevice *d, int token_tiles, int weight_tiles, int cols, int cluster);
+
+// Into the number of pieces whose schedule costs least.
+template <class Cost>
+void split_last_wave(Schedule &s, Cost cost) {
+    Schedule tried = s;
+    while (++tried.n_pieces <= min_int(MATH_WARPS, s.k_tiles) && tried.n_pieces * s.n_left <= s.n_clusters)
+        if (cost(tried) < cost(s))
+            s = tried;
+}
+
+// The copy engine fills in rows outside its map far more slowly than it reads them. So the map has all rows
+// that there is memory for, whatever they hold.
+inline int readable_rows(const CudaRows *in) {
+    return padded_rows(in->max_rows);
+}
 
 struct Work {
     int first_token, bands[2], k_begin, k_end;

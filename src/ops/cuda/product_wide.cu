@@ -290,6 +290,11 @@ __global__ __launch_bounds__(THREADS, 1) void wide_product_tiles(const __grid_co
     }
 }
 
+// In steps of K: a piece's share, and what handing on and adding the pieces costs.
+float piece_cost(const Schedule &s) {
+    return ceil_div(s.k_tiles, s.n_pieces) + (s.n_pieces > 1 ? 3 + 0.5f * (s.n_pieces - 1) : 0);
+}
+
 } // namespace
 
 void wide_product(CudaDevice *d, const Product &product, const CudaRows *in, int n_rows, bool swiglu) {
@@ -300,12 +305,14 @@ void wide_product(CudaDevice *d, const Product &product, const CudaRows *in, int
     const FedRows x = fed_rows(in, w->input);
     // With few tiles of tokens, pairing off an odd number would waste more than sharing weights saves.
     const int token_tiles = ceil_div(n_rows, TOKENS), cluster = token_tiles % 2 && token_tiles < 8 ? 1 : 2;
+    Schedule schedule = make_schedule(d, token_tiles, ceil_div(n_bands, 2), w->cols, cluster);
+    split_last_wave(schedule, piece_cost);
     const Job job = {w->tiles,
-                     tile_map(d, x.values, 1, n_rows, w->cols, in->width, TOKENS),
+                     tile_map(d, x.values, 1, readable_rows(in), w->cols, in->width, TOKENS),
                      floats || ragged ? CUtensorMap{}
                                       : tile_map(d, swiglu ? (void *)out->fp8 : out->plain, out_bytes, n_rows,
                                                  out->width, (int64_t)out->width * out_bytes, WARP_TOKENS),
-                     make_schedule(d, ceil_div(n_bands, 2), w->cols, n_rows, cluster),
+                     schedule,
                      x.scales,
                      w->scales,
                      out->scales,

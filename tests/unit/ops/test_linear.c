@@ -195,8 +195,18 @@ static void fixture_free(fixture *f) {
     free(f->poison);
 }
 
+/* A GPU's tiles take in rows behind the real ones. */
+static void poison_input(const fixture *f, int32_t n_rows) {
+    n_rows = min_int(n_rows + GUARD_ROWS, MAX_ROWS);
+    float *poison = random_floats(0, (int64_t)n_rows * f->in->width, NAN, 0);
+    f->d->ops->write_rows(f->d, f->in, poison, n_rows);
+    free(poison);
+}
+
 static void run(const fixture *f, unsigned feeds, int64_t first_row, int32_t n_rows) {
     device *d = f->d;
+    if (d->kind == DEVICE_CUDA)
+        poison_input(f, n_rows);
     d->ops->write_rows(d, f->in, f->input + first_row * f->in->width, n_rows);
     d->ops->write_rows(d, f->out, f->poison, min_int(n_rows + GUARD_ROWS, MAX_ROWS));
     if (f->op == SWIGLU)

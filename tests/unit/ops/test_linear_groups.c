@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_ROWS = 300, MOST_CHECKED_COLUMNS = 300 };
+enum { MAX_ROWS = 300, MOST_CHECKED_WEIGHTS = 1 << 18 };
 
 typedef struct {
     int32_t n_groups;
@@ -40,7 +40,8 @@ static void check_rows(device *d, const stored_matrix *m, activation *in, rows_k
     float *got = read_back(d, out, FEED_PLAIN, n_rows + n_guards),
           *input = read_back(d, in, w->input, n_rows);
     float *weights = malloc(sizeof(float) * (size_t)cols);
-    for (int32_t column = 0; column < w->rows; column += ceil_div(w->rows, MOST_CHECKED_COLUMNS) | 1) {
+    for (int32_t column = 0; column < w->rows;
+         column += ceil_div(w->rows * w->cols, MOST_CHECKED_WEIGHTS) | 1) {
         stored_matrix_row(weights, m, column);
         for (int64_t row = 0; row < n_rows; row++) {
             const float *run = input + row * in->width + column / group_rows * cols;
