@@ -12,7 +12,7 @@ dsv41flash-fp4-h100-kaon-agentic-dspark-slice:
   runner: cluster:h100
   multinode: false
   kaon:
-    not-run: the CUDA back end does not run this model
+    not-run: no point has been measured for its whole duration
     server:
       --device: cuda
       --load-format: dummy

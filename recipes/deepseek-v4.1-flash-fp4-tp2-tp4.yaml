@@ -8,7 +8,7 @@ dsv41flash-fp4-kaon-agentic-dspark:
   runner: cluster:8x288gb
   multinode: false
   kaon:
-    not-run: it needs two or four GPUs of 288 GB, and the CUDA back end runs neither this model nor several ranks
+    not-run: it needs two or four GPUs of 288 GB
     server:
       --device: cuda
       # As ATOM is launched. These three have no effect here: the model fixes its caches' formats, and a page

@@ -8,7 +8,7 @@ glm5.2-fp8-h200-kaon-agentic-mtp:
   runner: cluster:8xh200
   multinode: false
   kaon:
-    not-run: it needs eight H200s, and the CUDA back end runs one rank
+    not-run: it needs eight H200s
     server:
       --device: cuda
       --kv-cache-dtype: fp8

@@ -8,7 +8,7 @@ kimik3-fp4-tp8-kaon-agentic-dspark:
   runner: cluster:8x288gb
   multinode: false
   kaon:
-    not-run: it needs eight GPUs of 288 GB, and the CUDA back end runs one rank
+    not-run: it needs eight GPUs of 288 GB
     server:
       --device: cuda
       --kv-cache-dtype: fp8

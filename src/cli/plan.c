@@ -62,12 +62,6 @@ static void print_heading(const deployment *p, const ceilings *c) {
     printf("\n");
 }
 
-static void print_what_cuda_lacks(const deployment *p) {
-    const char *lacking = deployment_cpu_only(&(kaon_options){0}, p->config);
-    if (lacking)
-        printf("The CUDA back end does not run %s as of now: only the CPU does.\n", lacking);
-}
-
 static void print_memory(const deployment *p) {
     printf("\n");
     int64_t weights = p->weights.bytes + p->draft_weights.bytes;
@@ -153,10 +147,8 @@ static bool print_plan(deployment *p, const kaon_options *options, const plan_se
     else if (!card_read(&c, &own->card, p->place.n_ranks, err))
         return false;
     print_heading(p, &c);
-    if (on_gpu) {
-        print_what_cuda_lacks(p);
+    if (on_gpu)
         card_print_sources(&c, &own->card, p->place.n_ranks);
-    }
     print_memory(p);
     if (!plan_fit(p, &c, err)) {
         if (on_gpu)

@@ -15,7 +15,6 @@ def test_the_sheets_totals(plan):
     assert found.bytes["weights"] == pytest.approx(306.6e9, abs=0.06e9)
     assert found.bytes["tables on each host"] == pytest.approx(202.76e9, abs=0.011e9)
     assert found.bytes["before rounding"] == 890
-    assert "does not run" not in found.text
 
 
 def test_the_sheets_smallest_sets(plan):
