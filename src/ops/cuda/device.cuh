@@ -45,6 +45,11 @@ struct CudaRows : activation {
     bf16 *grouped; // FEED_FP8_GROUP, if the device rounds as trained: the rounded values, which BF16 holds
 };
 
+// The other forms are held as BF16.
+inline bool is_fp8(feed form) {
+    return form == FEED_FP8 || form == FEED_FP8_ROW;
+}
+
 // Finds a matrix's tiles, 128 rows by 128 bytes, in its tensor map.
 struct WeightTiles {
     CUtensorMap map;
@@ -64,7 +69,7 @@ struct CudaMatrix : matrix {
     WeightTiles tiles;
     bool holds_integers; // a screen's copy: laid out like FP8, with a scale for each row
 
-    bool is_fp8() const { return input == FEED_FP8 || input == FEED_FP8_ROW; } // on both sides
+    bool is_fp8() const { return ::is_fp8(input); } // on both sides
     int value_bytes() const { return is_fp8() ? 1 : 2; }
 };
 

@@ -37,11 +37,6 @@ __device__ inline uint2 round_in_groups(uint2 bits) {
     return pack_bf16(pack4<PACKED_FP8, true>(unpack_bf16(bits)).rounded);
 }
 
-// The other forms are held as BF16.
-inline bool is_fp8(feed form) {
-    return form == FEED_FP8 || form == FEED_FP8_ROW;
-}
-
 inline bf16 *bf16_form(const CudaRows *rows, feed form) {
     return form == FEED_FP8_GROUP ? rows->grouped : rows->plain;
 }

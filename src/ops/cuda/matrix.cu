@@ -141,13 +141,31 @@ bool allocate(CudaDevice *d, WeightTarget &t, int count, kaon_error *err) {
     return true;
 }
 
+feed input_for(const device *d, const matrix_part *part, scaled_format format) {
+    if (reads_groups(d, part))
+        return FEED_FP8_GROUP;
+    return format == SCALED_FP8_BLOCKS ? FEED_FP8 : format == SCALED_FP8_ROWS ? FEED_FP8_ROW : FEED_PLAIN;
+}
+
+// Where a device rounds as trained, TrainedWriter makes the products' inputs, and it has no form in E4M3.
+bool check_input(const device *d, const matrix_part *part, scaled_format format, kaon_error *err) {
+    if (!d->options.rounds_as_trained || !is_fp8(input_for(d, part, format)))
+        return true;
+    return refuse(err,
+                  "%s is in FP8 with a scale for each %s; to round as trained, the GPU needs BF16, MXFP4 or "
+                  "FP8 in blocks of 32 x 32",
+                  part->weight ? part->weight->name : "a matrix",
+                  format == SCALED_FP8_ROWS ? "row" : "block of 128 x 128");
+}
+
 // A dense matrix has a count of 0.
 bool load(CudaDevice *d, WeightTarget &t, const matrix_part *parts, int count, int n_parts, int cols,
           kaon_error *err) {
     t = {gpu_weights_of(parts, count, n_parts, cols, d->options.quantises_inputs), cols};
     t.in_tiles = count || t.format == SCALED_MXFP4;
     if (!agree_on_groups(d, parts, max_int(count, 1) * n_parts, err) ||
-        (!d->uploader && !(d->uploader = uploader_new(err))) || !allocate(d, t, count, err))
+        !check_input(d, parts, t.format, err) || (!d->uploader && !(d->uploader = uploader_new(err))) ||
+        !allocate(d, t, count, err))
         return false;
     Batch batch = {d, t};
     for (int matrix = 0; matrix < max_int(count, 1); matrix++)
@@ -158,12 +176,6 @@ bool load(CudaDevice *d, WeightTarget &t, const matrix_part *parts, int count, i
         return false;
     d->next_waits = true;
     return true;
-}
-
-feed input_for(const device *d, const matrix_part *part, scaled_format format) {
-    if (reads_groups(d, part))
-        return FEED_FP8_GROUP;
-    return format == SCALED_FP8_BLOCKS ? FEED_FP8 : format == SCALED_FP8_ROWS ? FEED_FP8_ROW : FEED_PLAIN;
 }
 
 } // namespace
