@@ -87,9 +87,6 @@ struct uploader;
 struct Blas;
 struct Branch;
 struct Collectives;
-struct ContextWork;
-struct Fetcher;
-struct PooledWork;
 struct Recorder;
 struct WindowWork;
 
@@ -113,9 +110,6 @@ struct CudaDevice : device {
     Recorder *recorder;  // of the stages of a one-launch layer
     bool is_recording;
     Collectives *collectives;
-    ContextWork *context_work; // of latent attention and the indexer across ranks
-    Fetcher *fetcher;          // of Engram's rows
-    PooledWork *pooled_work;
     WindowWork *window_work;
 };
 
