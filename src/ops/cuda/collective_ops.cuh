@@ -6,11 +6,6 @@ bool cuda_prepare_collective(device *d, int32_t max_rows, int32_t width, kaon_er
 bool cuda_connect_ranks(device *d, kaon_error *err);
 void cuda_sum_ranks(device *d, activation *rows, int32_t n_rows);
 void cuda_join_ranks(device *d, activation *out, activation *own, int32_t width, int32_t n_rows);
-void cuda_embed_held(device *d, activation *out, const matrix *table, int32_t first, const int32_t *tokens,
-                     int32_t n_rows);
-
-// For a thread's first call to the runtime, which may be in any op that begins a step, a wait or a transfer.
-void use_own_gpu(CudaDevice *d);
 
 // Sets d->collectives if the device belongs to a group.
 void collectives_open(CudaDevice *d);
@@ -25,5 +20,3 @@ struct Pause;
 // Those of the capture that has just ended, or NULL. They run before its last part.
 Pause *take_pauses(CudaDevice *d);
 void run_pauses(CudaDevice *d, const Pause *first);
-// Ends the stream's capture. The result lives as long as the device, and is NULL after a failure.
-cudaGraphExec_t finish_graph(CudaDevice *d);

@@ -1,5 +1,4 @@
 // Host memory for the GPU, and copies: in order with the ops, and beside them.
-#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 extern "C" {
 #include "base/log.h"

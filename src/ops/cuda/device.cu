@@ -5,7 +5,6 @@
 #include "ops/cuda/pooled_ops.cuh"
 #include "ops/cuda/products.cuh"
 #include "ops/cuda/stream_ops.cuh"
-#include "ops/cuda/tainted.cuh"
 #include "ops/cuda/window_ops.cuh"
 extern "C" {
 #include "base/memory.h"

@@ -134,6 +134,12 @@ inline int padded_rows(int n_rows) {
 bool cuda_check(CudaDevice *d, cudaError_t status, const char *what);
 #define CUDA_CHECK(d, call) cuda_check(d, call, #call)
 
+// For a thread's first call to the runtime, which may be in any op that begins a step, a wait or a transfer.
+void use_own_gpu(CudaDevice *d);
+
+// Ends the stream's capture. The result lives as long as the device, and is NULL after a failure.
+cudaGraphExec_t finish_graph(CudaDevice *d);
+
 // Releases the pointer when the device closes, and returns it.
 void *keep(CudaDevice *d, void *pointer, void (*release)(void *));
 // Arbitrary device memory that lives as long as the device. NULL when memory is short.

@@ -36,6 +36,8 @@ void *cuda_new_mark(device *d);
 bool cuda_copy_beside(device *d, int lane, void *mark, const byte_copy *copies, int32_t n_copies);
 
 void cuda_embed(device *d, activation *out, const matrix *table, const int32_t *tokens, int32_t n_rows);
+void cuda_embed_held(device *d, activation *out, const matrix *table, int32_t first, const int32_t *tokens,
+                     int32_t n_rows);
 void cuda_add_norm(device *d, activation *out, unsigned feeds, int32_t out_column, activation *residual,
                    activation *delta, const rms_norm *n, int32_t n_rows);
 void cuda_gather(device *d, activation *out, activation *in, const int32_t *rows, int32_t n_rows);
@@ -60,6 +62,7 @@ activation *cuda_new_activation(device *d, rows_kind kind, int32_t max_rows, int
 void cuda_linear_pair(device *d, activation *out, activation *second_out, activation *in, const matrix *w,
                       const matrix *second_w, int32_t n_rows);
 void cuda_linear(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
+void cuda_linear_groups(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
 void cuda_linear_swiglu(device *d, activation *out, unsigned feeds, activation *scratch, activation *in,
                         const matrix *w, int32_t n_rows);
 
@@ -86,6 +89,9 @@ void cuda_begin_one_launch(device *d, const batch *b);
 void cuda_end_one_launch(device *d);
 // Launches the stages that were recorded so far, and goes on recording.
 void launch_recorded(CudaDevice *d);
+
+// `is_tainted` is from alloc_host, and has its marks after the next fence.
+void cuda_find_tainted(device *d, bool *is_tainted, activation *rows, const batch *b);
 
 bool cuda_begin_profile(device *d, kaon_error *err);
 int cuda_end_profile(device *d, kernel_time *times, int max_times);

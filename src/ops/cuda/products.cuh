@@ -31,8 +31,6 @@ inline int count_groups(const CudaMatrix *w, const CudaRows *in) {
     return in->width / w->cols;
 }
 
-void cuda_linear_groups(device *d, activation *out, activation *in, const matrix *w, int32_t n_rows);
-
 // For up to SKINNY_MAX_ROWS rows. Up to two products of one input share the launch, if neither is packed or
 // both have one format. Only a packed matrix may have groups, of whole bands.
 bool skinny_prepare(const CudaMatrix *w, kaon_error *err);

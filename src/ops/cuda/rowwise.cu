@@ -1,5 +1,4 @@
 // The small ops between products that need no sum over a row.
-#include "ops/cuda/collective_ops.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/rowwise.cuh"
 #include "ops/cuda/stream_ops.cuh"

@@ -1,5 +1,5 @@
 // Finds the prefills that have a row which is not finite.
-#include "ops/cuda/tainted.cuh"
+#include "ops/cuda/kernels.cuh"
 
 #include "ops/cuda/column_runs.cuh"
 
