@@ -97,8 +97,7 @@ void cuda_attention(device *base, activation *out, unsigned feeds, activation *q
     a.runs = reinterpret_cast<QueryRun *>(scratch + layout.runs);
     a.head_stride = a.stride_for(b->n_seqs, b->n_rows);
 
-    const int n_decode_rows = b->n_decodes < b->n_seqs ? b->host_seqs[b->n_decodes].first_row : b->n_rows;
-    SplitSeqs split = {b->n_decodes, n_decode_rows, b->decode_rows};
+    SplitSeqs split = {b->n_decodes, count_decode_rows(*b), b->decode_rows};
     const PrefillJobs jobs = plan_prefill_jobs(d, a);
     if (jobs.count() > 0 && prefills_should_split(d, a, jobs)) {
         for (; split.count < b->n_seqs; split.count++)

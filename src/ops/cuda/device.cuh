@@ -130,6 +130,11 @@ inline int padded_rows(int n_rows) {
     return n_rows <= 8 ? 8 : n_rows <= 16 ? 16 : n_rows <= 32 ? 32 : n_rows <= 64 ? 64 : round_up(n_rows, 16);
 }
 
+// Decodes come first. The host knows where prefills start, but not how decodes share their rows.
+inline int count_decode_rows(const batch &b) {
+    return b.n_decodes < b.n_seqs ? b.host_seqs[b.n_decodes].first_row : b.n_rows;
+}
+
 // Records the first failure. Returns whether the call succeeded.
 bool cuda_check(CudaDevice *d, cudaError_t status, const char *what);
 #define CUDA_CHECK(d, call) cuda_check(d, call, #call)

@@ -188,7 +188,7 @@ template <class Run>
 void for_each_wave(const CudaDevice *d, const Work &work, Run run) {
     const batch &b = work.step;
     const Scratch scratch(d, &work.layer);
-    const int n_decode_rows = b.n_decodes == b.n_seqs ? b.n_rows : b.host_seqs[b.n_decodes].first_row;
+    const int n_decode_rows = count_decode_rows(b);
     const int most_decode_rows = min_i64(THREADS, scratch.n_scores / scratch.stride);
     for (int row = 0; row < n_decode_rows; row += most_decode_rows)
         run(Wave{row, min_int(most_decode_rows, n_decode_rows - row), 0}, scratch.stride);

@@ -135,7 +135,7 @@ void cuda_select_pooled(device *base, const selection *chosen, const selection *
            {TrainedReader(queries), TrainedReader(head_weights), layer->pooled->rotation, layer->n_heads},
            warp_heads);
     // The host knows where prefills stand, but not where decodes do.
-    const int n_decode_rows = b->n_decodes == b->n_seqs ? b->n_rows : b->host_seqs[b->n_decodes].first_row;
+    const int n_decode_rows = count_decode_rows(*b);
     int prefills_end = 0;
     for (int i = b->n_decodes; i < b->n_seqs; i++)
         prefills_end = max_int(prefills_end, b->host_seqs[i].position + b->host_seqs[i].n_rows);

@@ -29,7 +29,7 @@ void cuda_find_tainted(device *base, bool *is_tainted, activation *rows, const b
     void *mapped;
     if (b->n_decodes == b->n_seqs || !CUDA_CHECK(d, cudaHostGetDevicePointer(&mapped, is_tainted, 0)))
         return;
-    const int first_row = b->host_seqs[b->n_decodes].first_row;
+    const int first_row = count_decode_rows(*b);
     launch(d, mark_tainted, {dim3(b->n_rows - first_row), THREADS}, static_cast<bool *>(mapped),
            RunReader(all_columns(rows)), b->row_seqs, first_row);
 }
