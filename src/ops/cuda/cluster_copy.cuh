@@ -44,13 +44,6 @@ __device__ inline void store_tile(const CUtensorMap *map, int column, int row, u
                  : "memory");
 }
 
-// Four 8 x 16-byte matrices; lanes 8i to 8i + 7 name the rows of the i-th.
-__device__ inline void store_matrices(uint32_t row_address, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-                 "r"(a), "r"(b), "r"(c), "r"(d)
-                 : "memory");
-}
-
 __device__ inline void store_shared_u16(uint32_t address, uint16_t value) {
     asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
 }

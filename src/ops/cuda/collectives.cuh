@@ -6,6 +6,7 @@
 // and wait_fence reports it.
 #pragma once
 #include "ops/cuda/device.cuh"
+#include "ops/cuda/hopper.cuh"
 
 // Only while loading, for the largest `bytes` of the two calls below. It takes nothing of d->scratch, so
 // their buffers may lie there.
@@ -35,8 +36,7 @@ struct Peers {
             for (int poll = 0; poll < POLLS_PER_LOOK; poll++)
                 if (has_come())
                     return true;
-            int64_t now;
-            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+            const int64_t now = nanoseconds();
             started = started ? started : now;
             if (now - started > patience_ns)
                 *has_given_up = 1;

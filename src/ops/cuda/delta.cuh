@@ -2,7 +2,7 @@
 // and how kernels follow each other.
 #pragma once
 #include "ops/cuda/column_runs.cuh"
-#include "ops/cuda/delta_ptx.cuh"
+#include "ops/cuda/hopper.cuh"
 #include "ops/cuda/lane_sums.cuh"
 
 static_assert(DELTA_HEAD == BAND, "a head's output has one FP8 scale");

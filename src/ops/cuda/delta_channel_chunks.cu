@@ -6,6 +6,7 @@
 // last row of j's span, neither exp(G_i - G_m) nor exp(G_m - G_j) is above 1. Both are plain products of
 // decays.
 #include "ops/cuda/delta_chunk.cuh"
+#include "ops/cuda/mma.cuh"
 
 namespace {
 

@@ -8,6 +8,7 @@
 #pragma once
 #include "ops/cuda/delta_tile.cuh"
 #include "ops/cuda/stage.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 #include <utility>
 

@@ -1,6 +1,7 @@
 // How a warpgroup convolves a chunk's rows and makes its solver, with either kind of decay.
 #pragma once
 #include "ops/cuda/delta_prefill.cuh"
+#include "ops/cuda/mma.cuh"
 
 constexpr int CHUNK_WARPS = WARPGROUP / 32, WARP_ROWS = CHUNK / CHUNK_WARPS;
 

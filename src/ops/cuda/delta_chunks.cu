@@ -1,6 +1,7 @@
 // The part of a Gated DeltaNet prefill that needs no state. A block takes one chunk of one head: for a value
 // head it only convolves; for a key head it also makes the solver and scores of each value head of the group.
 #include "ops/cuda/delta_chunk.cuh"
+#include "ops/cuda/mma.cuh"
 
 namespace {
 

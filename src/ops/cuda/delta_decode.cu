@@ -6,6 +6,7 @@
 // is added from their dot products.
 #include "ops/cuda/delta_inputs.cuh"
 #include "ops/cuda/delta_tile.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 namespace {
 

@@ -23,6 +23,34 @@
 constexpr int CHUNK = 64;
 constexpr int WARPGROUP = 128;
 
+// A warpgroup's 64 x 64 sums. Warp w holds rows 16w on; pair p of lane i lies at row i / 4 + 8 (p % 2) and
+// columns 8 (p / 2) + 2 (i % 4). Packed to FP16, four pairs are the left operand of one step.
+using Sums = float[32];
+constexpr int SUM_PAIRS = 16;
+
+// Starts sums = a[64 x 16] b, plus the old sums if `adds`. The tile b is stored [64][16], or [16][64] if
+// TRANSPOSED.
+template <bool TRANSPOSED = false>
+__device__ inline void start_product(Sums &s, const uint32_t *a, uint64_t b, bool adds) {
+#define FOUR(use, i) use(s[i]), use(s[i + 1]), use(s[i + 2]), use(s[i + 3])
+#define SIXTEEN(use, i) FOUR(use, i), FOUR(use, i + 4), FOUR(use, i + 8), FOUR(use, i + 12)
+#define PRODUCT(use, keeps_sums)                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"                                        \
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"    \
+                 " %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"                        \
+                 " {%32, %33, %34, %35}, %36, " #keeps_sums ", 1, 1, %37;"                                   \
+                 : SIXTEEN(use, 0), SIXTEEN(use, 16)                                                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
+    // Sums that are overwritten must not look like inputs, or they hold registers all through a loop.
+    if (adds)
+        PRODUCT("+f", 1);
+    else
+        PRODUCT("=f", 0);
+#undef PRODUCT
+#undef SIXTEEN
+#undef FOUR
+}
+
 // [CHUNK][DELTA_HEAD] in FP16, as two swizzled halves of 64 columns. It is 1024-aligned in shared memory.
 struct HeadTile {
     static constexpr int ROW_BYTES = 128, HALF_BYTES = CHUNK * ROW_BYTES;

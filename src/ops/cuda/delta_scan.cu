@@ -4,6 +4,8 @@
 // the next without leaving its registers, and two warpgroups take 64 values each without ever meeting.
 // Two more norm, gate and write their output, and fetch the chunks.
 #include "ops/cuda/delta_prefill.cuh"
+#include "ops/cuda/mma.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 #include <type_traits>
 

@@ -1,5 +1,6 @@
 // Brings rows of Engram's tables from the host. Only the GPU knows a decode's tokens, so it hashes them and
 // orders the rows from a courier, which gathers them while the layers below run.
+#include "ops/cuda/hopper.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/stream_ops.cuh"
 #include "ops/cuda/trained_rows.cuh"
@@ -51,12 +52,6 @@ __global__ __launch_bounds__(HASHING_THREADS) void order_engrams(int32_t *table_
     order->n_rows = n_rows * layer.n_columns;
     __threadfence_system();
     order->asked = *table.n_orders = number;
-}
-
-__device__ uint64_t nanoseconds() {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
 }
 
 // One thread.

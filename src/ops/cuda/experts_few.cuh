@@ -8,6 +8,7 @@
 #include "ops/cuda/experts_rules.cuh"
 #include "ops/cuda/pace.cuh"
 #include "ops/cuda/route.cuh"
+#include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/wgmma.cuh"
 
 namespace few {

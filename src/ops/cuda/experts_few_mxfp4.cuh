@@ -2,17 +2,10 @@
 // it uses mma, for which warps need not keep step.
 #pragma once
 #include "ops/cuda/cluster_copy.cuh"
-#include "ops/cuda/delta_ptx.cuh"
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/weight_tiles.cuh"
 
 namespace few {
-
-__device__ inline void add_bf16_step(float (&sums)[4], const uint32_t (&a)[4], const uint32_t *b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-        " {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
 
 // Four exponent bytes as BF16 powers of two.
 struct Powers {
@@ -63,7 +56,7 @@ __device__ void add_mxfp4_steps(float (&sums)[4], const LaneOfTile &w, uint32_t 
                     undo.multiply(a[i], 0);
                 of_row[i % 2].multiply(a[i], group);
             }
-            add_bf16_step(sums, a, b + 2 * step);
+            multiply_bf16(sums, a, b + 2 * step);
         }
     }
 }

@@ -5,8 +5,8 @@
 // slot   a place in the ring: a span, the inputs that it meets, and a note. Each has a warp that fills it
 #pragma once
 #include "ops/cuda/cluster_copy.cuh"
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/experts_few_plan.cuh"
+#include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/weight_tiles.cuh"
 
 namespace few {
@@ -101,10 +101,8 @@ struct InputCopy {
             const unsigned chunk = first + lane, visit = chunk / CHUNKS, byte = chunk % CHUNKS * 16;
             const int64_t from = __shfl_sync(WHOLE_WARP, row, visit);
             const bool exists = start + byte < in.row_bytes;
-            asm volatile(
-                "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(place(visit, byte))),
-                "l"(in.values + from * in.row_bytes + (exists ? start + byte : 0)), "r"(exists ? 16 : 0)
-                : "memory");
+            start_copy_or_zeros(place(visit, byte),
+                                in.values + from * in.row_bytes + (exists ? start + byte : 0), exists);
         }
         float scale = 0;
         if (V == Values::FP8 && lane / 16 < n_tiles)

@@ -1,8 +1,8 @@
 // The products of experts' runs. Weights are wgmma's 64-row operand and the run's tokens the other, whose
 // width is chosen for each run. Each of two warpgroups takes two tiles of the slab.
 #include "ops/cuda/cluster_copy.cuh"
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/experts_grouped_ring.cuh"
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/wgmma_widths.cuh"
 
 namespace {

@@ -4,6 +4,7 @@
 #include "ops/cuda/cluster_copy.cuh"
 #include "ops/cuda/experts_grouped.cuh"
 #include "ops/cuda/rows.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 constexpr int MATH_WARPS = 8, GATHER_WARPS = 3, GATHER_THREADS = GATHER_WARPS * 32;
 constexpr int STAGING_TOKENS = 64, MAX_STAGES = 8;
@@ -198,10 +199,6 @@ __device__ inline void gather_float(uint32_t to, const float *from, bool wanted)
                  : "memory");
 }
 
-__device__ inline void arrive_when_gathered(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 // A copy is slow to release the registers of its address. After an integer addition, ptxas moves all
 // addresses through one pair, and each copy waits for the last. Below 2^53, adding them as doubles gives the
 // same bits.
@@ -285,7 +282,7 @@ __device__ void gather_rows(const GroupedProduct &job, RingCursor ring) {
                     gather_chunk(to[i % 2][slice] + i / 2 * 2 * PASS_ROWS * 128, from[i] + slice * 128,
                                  i * PASS_ROWS < n_left);
             }
-            arrive_when_gathered(ring.full());
+            arrive_when_copied(ring.full());
 #pragma unroll
             for (const uint8_t *&address : from)
                 advance_in_place(address, Shape::SLICES * 128);
@@ -293,5 +290,5 @@ __device__ void gather_rows(const GroupedProduct &job, RingCursor ring) {
                 scales.advance(job);
         }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    finish_copies();
 }

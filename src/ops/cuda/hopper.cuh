@@ -18,6 +18,10 @@ __device__ inline void barrier_init(uint32_t barrier, int n_arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(n_arrivals) : "memory");
 }
 
+__device__ inline void barrier_invalidate(uint32_t barrier) {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
 __device__ inline void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -83,6 +87,14 @@ __device__ inline void copy_bytes(uint32_t to, const void *from, int bytes, uint
                  : "memory");
 }
 
+// From shared memory, by the copy engine.
+__device__ inline void start_store(void *to, const void *from, int bytes) {
+    asm volatile(
+        "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),
+        "r"(shared_address(from)), "r"(bytes)
+        : "memory");
+}
+
 // Waits until this thread's stores have left shared memory.
 __device__ inline void wait_stores_read() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -129,6 +141,14 @@ __device__ inline void pin_registers(int (&values)[N]) {
         asm volatile("" : "+r"(values[i])::"memory");
 }
 
+// Keeps the compiler from computing operands after the wgmma_fence that should cover them.
+template <int N>
+__device__ inline void pin_operands(uint32_t (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        asm volatile("" : "+r"(values[i])::"memory");
+}
+
 template <int N>
 __device__ inline void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
@@ -151,8 +171,29 @@ __device__ inline float load_shared_float(uint32_t address) {
     return v;
 }
 
+__device__ inline void store_shared_piece(uint32_t address, uint4 v) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z),
+                 "r"(v.w)
+                 : "memory");
+}
+
+__device__ inline uint4 load_shared_piece(uint32_t address) {
+    uint4 v;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+    return v;
+}
+
 __device__ inline void prefetch_map(const CUtensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+__device__ inline uint64_t nanoseconds() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
 }
 
 // One instruction each: the library's forms spend three more on subnormal numbers.

@@ -4,6 +4,7 @@
 #include "ops/cuda/index_scores.cuh"
 #include "ops/cuda/index_select.cuh"
 #include "ops/cuda/kernels.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 namespace indexer {
 

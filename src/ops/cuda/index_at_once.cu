@@ -16,6 +16,7 @@
 #include "ops/cuda/index_select.cuh"
 #include "ops/cuda/kernels.cuh"
 #include "ops/cuda/products.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 #include <new>
 

@@ -22,9 +22,7 @@ template <int M, int STAGE_BYTES, int N_STAGES>
 __device__ void retire(skinny::RingOf<M, STAGE_BYTES, N_STAGES> ring) {
     ring.stage = threadIdx.x / 2;
     if (ring.stage < N_STAGES)
-        asm volatile(
-            "mbarrier.inval.shared::cta.b64 [%0];" ::"r"(threadIdx.x % 2 ? ring.full() : ring.empty())
-            : "memory");
+        barrier_invalidate(threadIdx.x % 2 ? ring.full() : ring.empty());
 }
 
 template <int M>

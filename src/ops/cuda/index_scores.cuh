@@ -7,8 +7,8 @@
 // Among several ranks, a job's pages are runs of PAGE_TOKENS of this one's own keys. A context rank finds
 // each in several of the pool's, and a lane copies from each of those.
 #pragma once
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/index_blocks.cuh"
+#include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/wgmma.cuh"
 
 namespace indexer {

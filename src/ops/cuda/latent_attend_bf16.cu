@@ -3,6 +3,7 @@
 // A tile's sums fill the registers of two warpgroups. The first also makes the scores and their weights, and
 // hands those to the second, thread to thread. A third fills the tiles.
 #include "ops/cuda/latent_tiles.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 namespace {
 

@@ -5,6 +5,7 @@
 // warpgroup makes the scores and their weights, two add up half of the dimensions each, and one fills the
 // tiles. In all of them a thread's columns are queries.
 #include "ops/cuda/latent_tiles.cuh"
+#include "ops/cuda/mma.cuh"
 
 namespace {
 

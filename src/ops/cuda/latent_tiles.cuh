@@ -2,8 +2,8 @@
 // Vectors that do not exist are zeros, since a weight of 0 hides no NaN.
 #pragma once
 #include "ops/cuda/cluster_copy.cuh"
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/latent_absorbed.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 constexpr int TILE_PANELS = LATENT_WIDTH / PANEL;
 
@@ -101,21 +101,6 @@ struct SpanWalk {
     }
 };
 
-__device__ inline void store_shared_piece(uint32_t address, uint4 v) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z),
-                 "r"(v.w)
-                 : "memory");
-}
-
-__device__ inline uint4 load_shared_piece(uint32_t address) {
-    uint4 v;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(address)
-                 : "memory");
-    return v;
-}
-
 // Starts to copy the thread's share of its i-th vector, or to fill that with zeros.
 template <int ROWS>
 __device__ void copy_vector(uint32_t tile, int i, const void *vector, bool exists, uint64_t policy) {
@@ -128,10 +113,6 @@ __device__ void copy_vector(uint32_t tile, int i, const void *vector, bool exist
                          to + panel * ROWS * PANEL_ROW_BYTES),
                      "l"(from + panel * Own::LANES), "r"(exists ? 16 : 0), "l"(policy)
                      : "memory");
-}
-
-__device__ inline void arrive_when_copied(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 template <class Tiles>

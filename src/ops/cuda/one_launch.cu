@@ -129,7 +129,7 @@ __device__ void end_block() {
     __syncthreads();
     if (uniform_warp() == 0) {
         for (int i = threadIdx.x; i < n_live_barriers; i += 32)
-            asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(live_barriers[i]) : "memory");
+            barrier_invalidate(live_barriers[i]);
         __syncwarp();
         n_live_barriers = 0;
     }

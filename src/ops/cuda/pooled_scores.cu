@@ -6,6 +6,7 @@
 // widens them to BF16 registers, which hold them exactly. The heads of two rows are wgmma's columns.
 #include "ops/cuda/index_scores.cuh"
 #include "ops/cuda/pooled_index.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 namespace pooled {
 namespace {

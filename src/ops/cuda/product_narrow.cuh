@@ -1,5 +1,6 @@
 // Products of few rows with narrow matrices, such as routers, which are bound by latency.
 #pragma once
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/stage.cuh"
 
 // A block finishes 8 columns of 8 rows, in BF16, and its warps share the depth. Both operands go straight to
@@ -15,11 +16,8 @@ struct NarrowProduct {
 
     __device__ static void multiply(float (&sums)[4], uint32_t x_low, uint32_t x_high, uint32_t w_low,
                                     uint32_t w_high) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, "
-            "%7},"
-            " {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(x_low), "r"(x_high), "r"(w_low), "r"(w_high), "r"(0));
+        const uint32_t a[] = {x_low, 0, x_high, 0}, b[] = {w_low, w_high};
+        multiply_bf16(sums, a, b);
     }
 
     __device__ void load(uint4 (&values)[AT_ONCE], const bf16 *row, bool exists, int first) const {

@@ -1,8 +1,8 @@
 // Deals a product of many rows to the SMs, in tiles of 128 tokens by two bands of weights. Tiles that would
 // leave most SMs idle in the last wave are split along K, and their pieces added in a fixed order.
 #pragma once
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/rows.cuh"
+#include "ops/cuda/thread_copies.cuh"
 
 namespace waves {
 

@@ -4,6 +4,7 @@
 // SwiGLU and its quantiser run on the sums in registers. Two blocks with different tokens share each tile of
 // weights.
 #include "ops/cuda/cluster_copy.cuh"
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/product_waves.cuh"
 #include "ops/cuda/products.cuh"
 #include "ops/cuda/wgmma.cuh"

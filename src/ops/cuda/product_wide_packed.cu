@@ -1,5 +1,6 @@
 // Products of many rows with packed matrices. Weights are widened into registers, so they are wgmma's 64-row
 // operand and the tokens the other. A tile is one or two bands, of which each warp takes rows in a run.
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/product_waves.cuh"
 #include "ops/cuda/products.cuh"
 #include "ops/cuda/square_product.cuh"

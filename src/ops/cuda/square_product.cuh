@@ -1,6 +1,5 @@
 // Multiplies a packed square by N tokens, for the products of few rows and of many.
 #pragma once
-#include "ops/cuda/delta_ptx.cuh"
 #include "ops/cuda/packed_squares.cuh"
 #include "ops/cuda/wgmma_widths.cuh"
 

@@ -4,6 +4,7 @@
 #pragma once
 #include "ops/cuda/hopper.cuh"
 #include "ops/cuda/lane_sums.cuh"
+#include "ops/cuda/mma.cuh"
 #include "ops/cuda/trained_rows.cuh"
 
 namespace streams {
@@ -27,10 +28,8 @@ struct Pass {
 };
 
 __device__ inline void multiply(float (&sums)[4], uint2 low_rows, uint2 high_rows, uint2 w) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-        " {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(low_rows.x), "r"(high_rows.x), "r"(low_rows.y), "r"(high_rows.y), "r"(w.x), "r"(w.y));
+    const uint32_t a[] = {low_rows.x, high_rows.x, low_rows.y, high_rows.y}, b[] = {w.x, w.y};
+    multiply_bf16(sums, a, b);
 }
 
 // A thread's four columns of the projection, for logits lane / 4, 8 more and 16 more. Three BF16 terms hold

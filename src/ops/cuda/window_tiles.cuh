@@ -1,6 +1,7 @@
 // Tiles of window attention's keys, which widen to BF16 on their way to shared memory. Keys that do not exist
 // are zeros, since a weight of 0 hides no NaN.
 #pragma once
+#include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/window_rows.cuh"
 
 #include <cuda_fp16.h>
@@ -111,12 +112,6 @@ struct TileFiller {
                 keys.list >= 0 && first >= 0 && first + key(i) < job.chosen.top_k ? __ldcg(list + key(i)) : 0;
     }
 
-    __device__ static void copy_piece(void *to, const uint8_t *from, bool exists) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                     "r"(exists ? 16 : 0)
-                     : "memory");
-    }
-
     __device__ void start_pooled(int tile) const {
         const auto *pages = reinterpret_cast<const uint8_t *>(job.b.pool + job.pooled_offset) + group() * 16;
 #pragma unroll
@@ -129,7 +124,7 @@ struct TileFiller {
 #pragma unroll
             for (int offset = 0; offset < sizeof(Parcel::Key); offset += SIDE_GROUPS * 16)
                 if (offset + group() * 16 < sizeof(Parcel::Key))
-                    copy_piece(to + offset, from + offset, exists);
+                    start_copy_or_zeros(to + offset, from + offset, exists);
         }
     }
 
@@ -154,10 +149,10 @@ struct TileFiller {
             Parcel::Key &to = parcel.keys[key(i)];
 #pragma unroll
             for (int first = 0; first < 2 * SIDE_GROUPS; first += SIDE_GROUPS)
-                copy_piece(&to.codes[group() % 2][first / 2 + group() / 2],
-                           from + side * SIDE_WIDTH + (first + group()) * 16, exists);
+                start_copy_or_zeros(&to.codes[group() % 2][first / 2 + group() / 2],
+                                    from + side * SIDE_WIDTH + (first + group()) * 16, exists);
             if (side == 0 && group() == 0)
-                copy_piece(to.recent_scales, from + HEAD_WIDTH, exists);
+                start_copy_or_zeros(to.recent_scales, from + HEAD_WIDTH, exists);
         }
     }
 

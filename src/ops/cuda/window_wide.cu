@@ -4,6 +4,8 @@
 // Two warpgroups each add up a side of the keys, and a third fills the tiles. The first also makes the scores
 // and their weights. It holds those back from the second until it has the next tile's scores, so that the
 // tensor cores have work during the softmax. Each side of a tile falls free on its own.
+#include "ops/cuda/mma.cuh"
+#include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/window_tiles.cuh"
 
 namespace {
