@@ -11,12 +11,10 @@
 // A context rank absorbs the queries of its own heads and makes their values. In between it attends with the
 // heads of its whole group to the keys that it stores, and counts only those.
 #pragma once
-#include "ops/cuda/attention_tile.cuh"
+#include "ops/cuda/key_tiles.cuh"
 #include "ops/cuda/latent.cuh"
 
-constexpr int TILE_KEYS = PAGE_TOKENS;
 constexpr int SHORT_TILE_QUERIES = 48; // the other choice with an FP8 cache
-constexpr int PANEL_ROW_BYTES = PANEL * sizeof(bf16);
 
 // First an absorbed query: BF16, or FP16 for an FP8 cache, which widens to that in one instruction. Then its
 // mean, in BF16. Means and FP16 queries are dealt: in each 64 dimensions, piece i has the pairs i, i + 8,

@@ -7,20 +7,6 @@
 
 constexpr int TILE_PANELS = LATENT_WIDTH / PANEL;
 
-// The vectors of a tile that a filling thread helps with, as one of LANES threads.
-template <int ROWS, int N_LANES>
-struct Share {
-    static constexpr int LANES = N_LANES, COUNT = ROWS * LANES / WARPGROUP;
-    int indices[COUNT]; // negative where there is no vector
-
-    __device__ static int lane() { return threadIdx.x % LANES; }
-    __device__ static int row(int i) { return threadIdx.x % WARPGROUP / LANES + i * (WARPGROUP / LANES); }
-};
-
-// For vectors of 16-bit values, which lie in swizzled panels of 64 dimensions.
-template <int ROWS>
-using PanelShare = Share<ROWS, PANEL_ROW_BYTES / 16>;
-
 // A tile of queries, and a ring of stages that each hold a tile of keys and its weights.
 template <int N_QUERIES, int STAGE_BYTES, int N_STAGES>
 struct LatentRing {

@@ -1,7 +1,7 @@
 // What the kernels of window attention share: which keys a row reads, and how its own key and its results are
 // made. A chunk is eight dimensions, in BF16.
 #pragma once
-#include "ops/cuda/latent_tiles.cuh"
+#include "ops/cuda/key_tiles.cuh"
 #include "ops/cuda/trained_rows.cuh"
 
 constexpr int HEAD_WIDTH = 512, HEAD_CHUNKS = HEAD_WIDTH / 8;

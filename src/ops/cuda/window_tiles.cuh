@@ -1,6 +1,7 @@
 // Tiles of window attention's keys, which widen to BF16 on their way to shared memory. Keys that do not exist
 // are zeros, since a weight of 0 hides no NaN.
 #pragma once
+#include "ops/cuda/cluster_copy.cuh"
 #include "ops/cuda/thread_copies.cuh"
 #include "ops/cuda/window_rows.cuh"
 
