@@ -60,7 +60,8 @@ struct WeightTiles {
 };
 
 // BF16 is row-major, which cuBLASLt can read too. FP8 is padded to whole bands and lies tile after tile,
-// which memory reads faster than rows. MXFP4 lies as weight_tiles.cuh says.
+// which memory reads faster than rows. MXFP4 lies as weight_tiles.cuh says, and FP8 in small blocks as
+// packed_squares.cuh does.
 struct CudaMatrix : matrix {
     scaled_format format; // UNSCALED is BF16
     void *values;

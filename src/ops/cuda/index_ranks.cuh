@@ -1,9 +1,8 @@
 // A row's best keys among those of several ranks, by the rules of select_rules.h. Each rank first keeps some
 // candidates, among which are its own best top_k, since no other key of its can win. Then
 //
-//     up to four times   the ranks exchange histograms of their candidates, which fix a byte of the K-th
-//     score once               they exchange contenders: the positions above that score, and the first that
-//     have it
+//     up to four times   the ranks exchange histograms of candidates, which fix a byte of the K-th score
+//     once               they exchange contenders: the positions above that score, and the first with it
 //
 // Ties so take no passes of their own, and the number of exchanges has a bound that no context moves.
 // After a failure the exchanges hold anything. The list then is arbitrary, but of keys that the row sees.
