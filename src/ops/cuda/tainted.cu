@@ -1,7 +1,6 @@
 // Finds the prefills that have a row which is not finite.
-#include "ops/cuda/kernels.cuh"
-
 #include "ops/cuda/column_runs.cuh"
+#include "ops/cuda/kernels.cuh"
 
 namespace {
 
