@@ -185,8 +185,8 @@ typedef struct {
     /* Column i is the logit of expert i. An ungated shared expert has none. */
     void (*route)(device *d, const routes *out, activation *logits, const mixture_layer *layer,
                   const batch *b);
-    /* out, a product, gets the weighted sum of each row's experts, in their order. It stays in FP32 on a
-     * device that rounds as trained, where add_rows rounds it. */
+    /* out, a product, gets the weighted sum of each row's experts, in their order. On a device that rounds as
+     * trained it stays in FP32 until add_rows, except in a GPU's large prefills, for lack of room. */
     void (*run_experts)(device *d, activation *out, activation *in, const routes *chosen,
                         const mixture_layer *layer, int32_t n_rows);
     /* The bits of route and then run_experts, but it may leave `chosen` unwritten. NULL on a back end that

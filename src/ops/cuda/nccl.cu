@@ -72,11 +72,12 @@ void release(void *pointer) {
 }
 
 bool connect(CudaDevice *d, Link *link, kaon_error *err) {
-    if (link->state)
+    if (!link->state)
+        link->state = alloc_record(d, sizeof(Nccl));
+    Nccl *n = nccl_of(link);
+    if (n->communicator)
         return true;
     rank_group *g = link->group;
-    link->state = alloc_record(d, sizeof(Nccl));
-    Nccl *n = nccl_of(link);
     UniqueId own = {}, ids[MOST_RANKS];
     if (!load(n, err))
         return false;

@@ -4,6 +4,8 @@
 #include "ops/cuda/rowwise.cuh"
 #include "ops/cuda/stream_ops.cuh"
 
+#include <cassert>
+
 namespace {
 
 constexpr int BANDS_PER_WARP = 5, MAX_PLAIN_WIDTH = 32 * BANDS_PER_WARP * BAND;
@@ -140,6 +142,7 @@ void cuda_add_norm(device *base, activation *out, unsigned feeds, int32_t out_co
     CudaDevice *d = as_cuda(base);
     if (d->options.rounds_as_trained && !delta)
         return take_as_trained(d, out, feeds, out_column, all_columns(residual), n, n_rows);
+    assert(!(feeds & FEED_FP8_GROUP)); // a model that rounds as trained has streams, and adds no delta here
     run_norm(d, {out, out_column, residual->width}, feeds, residual_sum(d, residual, delta, n_rows), *n,
              n_rows);
 }

@@ -68,7 +68,9 @@ __global__ __launch_bounds__(1024) void norm_rounded(TrainedWriter out, int out_
 bool has_whole_groups(CudaDevice *d, int count, int offsets) {
     if ((count % PACKED_GROUP || offsets % 4) && d->lost.status == KAON_OK)
         error_set(&d->lost, KAON_INVALID, "",
-                  "the GPU needs this model's widths to be multiples of %d, not %d", PACKED_GROUP, count);
+                  "the GPU needs this model's widths to be multiples of %d; %d columns, or those beside "
+                  "them, are not",
+                  PACKED_GROUP, count);
     return d->lost.status == KAON_OK;
 }
 

@@ -121,6 +121,16 @@ static void cuda_refuses_a_huge_scale_of_a_small_block(void **state) {
     d->ops->close(d);
 }
 
+static void cuda_refuses_other_fp8_where_it_rounds_as_trained(void **state) {
+    (void)state;
+    device *d = harness_open_with((device_options){.max_rows = 1, .max_seqs = 1, .rounds_as_trained = true});
+    const matrix_part part = {.type = DT_FP8, .rows = 128};
+    kaon_error err;
+    assert_null(d->ops->load_matrix(d, &part, 1, 128, &err));
+    assert_non_null(strstr(err.message, "block of 128 x 128"));
+    d->ops->close(d);
+}
+
 /* An input of FP8_LIMIT in one column has a scale of 1, so its product shows a weight's two factors exactly.
  */
 static void check_weights(device *d, const stored_matrix *m, int32_t at_once) {
@@ -206,6 +216,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(small_blocks_stay_narrow_in_dense_matrices),
         cmocka_unit_test(cuda_widens_small_blocks_exactly),
         cmocka_unit_test(cuda_refuses_a_huge_scale_of_a_small_block),
+        cmocka_unit_test(cuda_refuses_other_fp8_where_it_rounds_as_trained),
         cmocka_unit_test(cuda_quantises_to_the_bits_of_the_cpu),
         cmocka_unit_test(cuda_quantises_experts_to_the_bits_of_the_cpu),
     };
