@@ -4,9 +4,11 @@
  * entry       a page or a checkpoint. Its parent is the page before it
  * checkpoint  a slot with the state after some token, and in its last page that token's unfinished page
  * hold        keeps an entry, and all the pages before it, on the device
+ * unchecked   filed, but the result of the prefill that writes it has yet to come
  *
- * The device runs its work in order. So an entry may be used once the step that writes it is planned, and
- * memory may be reused once its last use is planned. Only transfers, which run beside that work, pin it. */
+ * The device runs its work in order. So an entry is filed once the step that writes it is planned, and memory
+ * may be reused once its last use is planned. Only transfers, which run beside that work, pin it. On a GPU a
+ * NaN also reaches the earlier rows of its chunk, so only its writer may use an unchecked entry. */
 #pragma once
 #include "base/buffer.h"
 #include "cache/counts.h"
@@ -52,7 +54,8 @@ typedef struct {
     int32_t kv_length;     /* the longest that has its pages */
     cache_entry *resident; /* the last of `end` and the pages before it that is on the device, or NULL */
     int32_t n_absent_pages;
-    bool is_arriving; /* a load that is under way brings part of it */
+    bool is_arriving;  /* a load that is under way brings part of it */
+    bool is_unchecked; /* in part, or some of kv_length is: look again after the next result */
 } cache_hit;
 
 cache_hit cache_find(const cache *c, prefix p);
@@ -71,12 +74,18 @@ int32_t cache_resume(cache *c, cache_entry *checkpoint, int32_t slot, int32_t ta
 
 /* Adding. */
 
+/* Who files an entry, and the newest step that prefills for it. Steps count from 1. */
+typedef struct {
+    uint64_t writer, step;
+} cache_origin;
+
 /* Files *page after *last, whose hold moves on to it. If the cache has that page already, *page is given back
  * and replaced. False if it cannot be filed now; the caller then keeps it. */
-bool cache_add_page(cache *c, cache_entry **last, const key_chain *chain, int32_t *page);
+bool cache_add_page(cache *c, cache_entry **last, const key_chain *chain, int32_t *page, cache_origin origin);
 
 typedef struct {
     prefix prefix; /* at least a page long */
+    cache_origin origin;
     int32_t slot, n_records;
     int32_t tail_page; /* to be copied to the slot's last page, or -1 */
     float likelihood;  /* that it will be resumed from, beside a prompt's last checkpoint at 1 */
@@ -92,8 +101,11 @@ void cache_save_checkpoint(cache *c, prefix p);
 /* Counts the checkpoint that this prefix would resume from as used now. */
 void cache_touch(cache *c, prefix p);
 
-/* Entries are filed before their step has run. A finite output proves the pages before it sound; after one
- * that is not, all that is unproven along the prefix is forgotten. */
+/* With a step's result: first for each prefill whose rows were not finite, then for the step. */
+void cache_forget_unchecked(cache *c, uint64_t writer);
+void cache_mark_checked(cache *c, uint64_t step);
+/* That check does not see every row. A finite output proves the pages before it sound; after one that is not,
+ * all that is unproven along the prefix is forgotten. */
 void cache_prove(cache *c, prefix p);
 void cache_forget_unproven(cache *c, prefix p);
 void cache_reset(cache *c, bool keep_host_tier);

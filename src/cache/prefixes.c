@@ -52,6 +52,10 @@ static int32_t length_of(const cache_entry *e) {
     return e ? e->length : 0;
 }
 
+static bool is_unchecked(const cache *c, const cache_entry *e) {
+    return e && e->origin.step > c->checked_step;
+}
+
 cache_hit cache_find(const cache *c, prefix p) {
     cache_entry *page = find_last_page(c, p), *end = find_end(c, page, p, false);
     cache_entry *on_device = !end || is_usable(end, true) ? end : find_end(c, page, p, true);
@@ -66,6 +70,7 @@ cache_hit cache_find(const cache *c, prefix p) {
     for (; hit.resident && !hit.resident->in[TIER_DEVICE].is_present; hit.resident = hit.resident->parent)
         hit.n_absent_pages += !hit.resident->is_checkpoint;
     hit.is_arriving = hit.resident && hit.resident->in[TIER_DEVICE].is_arriving;
+    hit.is_unchecked = is_unchecked(c, page) || is_unchecked(c, end) || is_unchecked(c, hit.resident);
     return hit;
 }
 
@@ -106,11 +111,12 @@ int32_t cache_resume(cache *c, cache_entry *checkpoint, int32_t slot, int32_t ta
     return to;
 }
 
-bool cache_add_page(cache *c, cache_entry **last, const key_chain *chain, int32_t *page) {
+bool cache_add_page(cache *c, cache_entry **last, const key_chain *chain, int32_t *page,
+                    cache_origin origin) {
     int32_t length = length_of(*last) + PAGE_TOKENS;
     const prefix_key *key = &chain->keys[length / PAGE_TOKENS];
     cache_entry *e = entry_find(c, key);
-    if ((*last && (*last)->is_forgotten) || (e && e->in[TIER_DEVICE].is_arriving))
+    if ((*last && (*last)->is_forgotten) || (e && e->in[TIER_DEVICE].is_arriving) || is_unchecked(c, e))
         return false;
     if (!e)
         e = entry_new(c, key, *last, length, false);
@@ -119,6 +125,7 @@ bool cache_add_page(cache *c, cache_entry **last, const key_chain *chain, int32_
         *page = e->in[TIER_DEVICE].place;
     } else {
         entry_place(c, e, TIER_DEVICE, *page);
+        e->origin = origin;
     }
     cache_hold(c, e);
     cache_release(c, *last);
@@ -141,13 +148,14 @@ void cache_add_checkpoint(cache *c, cache_entry *last, const new_checkpoint *mad
         e->likelihood = made->likelihood;
     }
     e->last_used = c->clock;
-    if (e->in[TIER_DEVICE].is_present) {
+    if (e->in[TIER_DEVICE].is_present || is_unchecked(c, e)) {
         cache_give_slot(c, made->slot);
         return;
     }
     if (made->tail_page >= 0)
         queue_copy(c, (pool_copy){made->tail_page, made->slot + c->limits.slot_pages - 1, .n_pages = 1});
     entry_place(c, e, TIER_DEVICE, made->slot);
+    e->origin = made->origin;
     e->in[TIER_DEVICE].n_records = made->n_records;
     c->counts.checkpoints_kept++;
     if (!made->awaits_check)
@@ -163,6 +171,17 @@ void cache_touch(cache *c, prefix p) {
     cache_entry *e = find_end(c, find_last_page(c, p), p, false);
     if (e)
         e->last_used = c->clock;
+}
+
+void cache_forget_unchecked(cache *c, uint64_t writer) {
+    cache_entry *e;
+    TAILQ_FOREACH (e, &c->entries, age_link)
+        e->is_forgotten |= is_unchecked(c, e) && e->origin.writer == writer;
+    entries_sweep(c);
+}
+
+void cache_mark_checked(cache *c, uint64_t step) {
+    c->checked_step = step;
 }
 
 /* Steps through the prefix's checkpoints that end just after a page, longest first. Start with NULL. */

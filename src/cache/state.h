@@ -24,7 +24,8 @@ struct cache_entry {
     int32_t length; /* in tokens, from the start */
     bool is_checkpoint;
     bool is_proven;
-    bool is_forgotten; /* it is never found, and goes with its last hold */
+    bool is_forgotten;   /* it is never found, and goes with its last hold */
+    cache_origin origin; /* of the newest copy that a step wrote */
     uint64_t last_used;
     residence in[N_TIERS];
     LIST_ENTRY(cache_entry) bucket_link;
@@ -64,6 +65,7 @@ struct cache {
     tier_books tiers[N_TIERS];
     cache_counts counts;
     uint64_t clock; /* ticks when a sequence starts */
+    uint64_t checked_step;
 
     struct bucket *buckets;
     uint64_t n_buckets;          /* a power of two */

@@ -7,7 +7,7 @@
 /* A newcomer must leave each sequence room to grow. Recomputing a long one costs more, so it gets more. */
 enum { HEADROOM_DIVISOR = 4, MAX_HEADROOM_PAGES = 16 };
 
-/* What is promised to the running sequences, and to those that wait for a load. */
+/* What is promised to the running sequences, and to those that wait for a load or a check. */
 typedef struct {
     int32_t n_seats, n_pages;
 } promises;
@@ -182,21 +182,23 @@ static bool try_to_load(scheduler *s, sequence *seq, const cache_hit *hit, int32
 }
 
 /* Others may pass it, but not into the room that it will need. */
-static verdict await_load(const sequence *seq, promises *promised) {
+static verdict keep_room(promises *promised, int32_t n_pages) {
     promised->n_seats++;
-    promised->n_pages += seq->load.n_pages;
+    promised->n_pages += n_pages;
     return STEPS_ASIDE;
 }
 
 static verdict consider(scheduler *s, sequence *seq, promises *promised) {
     if (seq->load.n_pages && seq->load.epoch == cache_load_epoch(s->cache))
-        return await_load(seq, promised);
+        return keep_room(promised, seq->load.n_pages);
     if (reuse_awaits_leader(s, seq))
         return STEPS_ASIDE;
     cache_hit hit = reuse_find(s, seq);
     if (reuse_follow(s, seq, hit.length))
         return STEPS_ASIDE;
     int32_t n_own = count_own_pages(s, seq, &hit);
+    if (hit.is_unchecked)
+        return keep_room(promised, n_own);
     if (hit.length == hit.device_length) {
         if (!try_to_start(s, seq, &hit, n_own + promised->n_pages))
             return BLOCKS_THE_QUEUE;
@@ -206,7 +208,7 @@ static verdict consider(scheduler *s, sequence *seq, promises *promised) {
     if (!hit.is_arriving && !try_to_load(s, seq, &hit, n_own + promised->n_pages))
         return BLOCKS_THE_QUEUE;
     seq->load = (load_mark){.epoch = cache_load_epoch(s->cache), .n_pages = n_own};
-    return await_load(seq, promised);
+    return keep_room(promised, n_own);
 }
 
 static void admit_waiting(scheduler *s) {

@@ -118,7 +118,7 @@ void checkpoints_file(scheduler *s) {
     for (int32_t i = 0; i < plan->n_checkpoints; i++) {
         const step_checkpoint *c = &plan->checkpoints[i];
         const sequence *seq = planning_flight(s)->entries[c->seq].seq;
-        new_checkpoint made = {sequence_prefix(seq, c->position), c->slot, .tail_page = -1,
+        new_checkpoint made = {sequence_prefix(seq, c->position), seq->origin, c->slot, .tail_page = -1,
                                .likelihood = s->likelihoods[i]};
         made.awaits_check = s->limits.checks_prefills;
         cache_add_checkpoint(s->cache, seq->last_filed, &made);

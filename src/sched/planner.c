@@ -69,6 +69,7 @@ static step_seq *put_sequence(scheduler *s, flight_entry entry, int32_t n_rows) 
 
     seq->min_pending += entry.max_picks > 0;
     seq->max_pending += entry.max_picks;
+    entry.admission = seq->admission;
     entry.first_output = plan->n_outputs;
     planning_flight(s)->entries[plan->n_seqs++] = entry;
     plan->n_rows += n_rows;
@@ -129,6 +130,7 @@ static void put_chunk(scheduler *s, sequence *seq, ceiling top) {
     seq->n_scored += n_scores;
     seq->n_prefilled = end;
     seq->decoding = picks;
+    seq->origin = (cache_origin){seq->admission, s->n_steps + 1};
 
     flight_entry entry = {
         .seq = seq, .n_scores = n_scores, .max_picks = picks, .n_pages = pages_for_rows(s, end)};
@@ -179,6 +181,7 @@ static void put_prefills(scheduler *s, int32_t n) {
 static void finish_plan(scheduler *s) {
     const step_plan *plan = &s->plan;
     flight *f = planning_flight(s);
+    f->step = ++s->n_steps;
     f->n_entries = plan->n_seqs;
     checkpoints_place(s);
     f->n_checkpoints = plan->n_checkpoints;

@@ -32,13 +32,13 @@ void reuse_count(scheduler *s, sequence *seq, const cache_hit *hit) {
 }
 
 void reuse_file_pages(scheduler *s, sequence *seq) {
-    if (!s->limits.prefix_caching)
+    if (!s->limits.prefix_caching || seq->is_tainted)
         return;
     key_chain_extend(&seq->chain, seq->tokens, seq->n_tokens);
     int32_t n_rows = max_int(seq->n_prefilled, seq->decoding ? seq->n_tokens - 1 : 0);
     int32_t n_final = min_int(n_rows / PAGE_TOKENS, seq->chain.n_pages);
     while (seq->n_filed < n_final &&
-           cache_add_page(s->cache, &seq->last_filed, &seq->chain, &seq->pages[seq->n_filed]))
+           cache_add_page(s->cache, &seq->last_filed, &seq->chain, &seq->pages[seq->n_filed], seq->origin))
         seq->n_filed++;
 }
 
@@ -58,6 +58,7 @@ static void leave_slot(scheduler *s, sequence *seq) {
     }
     new_checkpoint made = {
         .prefix = sequence_prefix(seq, length),
+        .origin = seq->origin,
         .slot = seq->slot,
         .n_records = seq->decoding ? seq->n_records : 0,
         .tail_page = sequence_tail_page(seq, length),

@@ -92,9 +92,9 @@ static void take_tokens(sched_update *update, int32_t n_standing) {
 }
 
 static sched_update commit_entry(const flight_entry *entry, const kaon_token *outputs, int32_t n_kept,
-                                 bool is_tainted) {
+                                 bool tainted) {
     sequence *seq = entry->seq;
-    assert((n_kept > 0 || is_tainted) && n_kept <= entry->n_scores + entry->max_picks);
+    assert((n_kept > 0 || tainted) && n_kept <= entry->n_scores + entry->max_picks);
     seq->min_pending -= entry->max_picks > 0;
     seq->max_pending -= entry->max_picks;
     sched_update update = {.seq = seq,
@@ -104,7 +104,7 @@ static sched_update commit_entry(const flight_entry *entry, const kaon_token *ou
                            .n_accepted = entry->decode ? n_kept - 1 : -1};
     while (update.n_scored < entry->n_scores && outputs[update.n_scored].token != NO_TOKEN)
         update.n_scored++;
-    update.failed = is_tainted || update.n_scored < entry->n_scores;
+    update.failed = tainted || update.n_scored < entry->n_scores;
     if (!update.failed)
         take_tokens(&update, n_kept - entry->n_scores);
     update.complete = !update.failed && (sequence_generates(seq) ? seq->has_ended : entry->ends_scoring);
@@ -140,19 +140,32 @@ static void follow_device(scheduler *s, const sched_update *update, bool decode)
     seq->has_output |= update->n_tokens > 0;
 }
 
+static bool is_tainted(const scheduler *s, const step_result *result, int32_t index) {
+    return s->limits.checks_prefills && result->is_tainted[index];
+}
+
+/* A sequence that has been removed may have left entries too. */
+static void check_entries(scheduler *s, const flight *f, const step_result *result) {
+    for (int32_t i = 0; i < f->n_entries; i++)
+        if (is_tainted(s, result, i))
+            cache_forget_unchecked(s->cache, f->entries[i].admission);
+    cache_mark_checked(s->cache, f->step);
+}
+
 const sched_update *sched_commit(scheduler *s, const step_result *result, int32_t *n_updates) {
     assert(s->n_in_flight > 0);
     const flight *f = &s->flights[s->oldest_flight];
     s->oldest_flight = flight_index(s, 1);
     s->n_in_flight--;
+    check_entries(s, f, result);
     int32_t n = 0;
     for (int32_t i = 0; i < f->n_entries; i++) {
         const flight_entry *entry = &f->entries[i];
-        bool is_tainted = s->limits.checks_prefills && result->is_tainted[i];
-        if (!entry->seq || (entry->n_scores + entry->max_picks == 0 && !is_tainted))
+        bool tainted = is_tainted(s, result, i);
+        if (!entry->seq || (entry->n_scores + entry->max_picks == 0 && !tainted))
             continue;
         s->updates[n] =
-            commit_entry(entry, result->outputs + entry->first_output, result->n_kept[i], is_tainted);
+            commit_entry(entry, result->outputs + entry->first_output, result->n_kept[i], tainted);
         take_drafts(entry->seq, result, i, s->limits.n_drafts);
         follow_device(s, &s->updates[n++], entry->decode);
     }

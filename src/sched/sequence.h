@@ -64,6 +64,7 @@ typedef struct sequence {
     int32_t n_records, drafts[MAX_DRAFTS];
     float confidences[MAX_DRAFTS];
 
+    cache_origin origin;     /* of what it files: its admission, and the step of its newest chunk */
     int32_t n_filed;         /* its first pages belong to the prefix cache */
     cache_entry *last_filed; /* held */
     checkpoint_wish wishes[MAX_WISHES];

@@ -11,6 +11,7 @@ enum {
 /* What must be remembered of a step_seq to read its result. */
 typedef struct {
     sequence *seq; /* NULL once removed */
+    uint64_t admission;
     int32_t first_output;
     int32_t n_scores, max_picks; /* its outputs: scores first, then rows that may each give a token */
     int32_t n_pages;
@@ -19,6 +20,7 @@ typedef struct {
 } flight_entry;
 
 typedef struct {
+    uint64_t step;
     flight_entry *entries; /* [n_seats] */
     int32_t n_entries;
     step_checkpoint *checkpoints; /* [max_checkpoints] */
@@ -40,7 +42,7 @@ struct scheduler {
     cache *cache;
     struct sequence_queue running, waiting, ending; /* in the order of joining, but the preempted go first */
     int32_t n_running;
-    uint64_t n_admissions, preemptions;
+    uint64_t n_steps, n_admissions, preemptions;
 
     int32_t n_seats, max_pages;
     int32_t *free_seats; /* a stack of n_seats - n_running */

@@ -6,12 +6,12 @@
 enum { EOS_ONE_IN = 80, N_LETTERS = 16, FORCING_BIAS = 100 };
 
 uint64_t fake_cell(int32_t token, int32_t position) {
-    return mix64((uint64_t)position) << 16 | (uint64_t)token;
+    return mix64((uint64_t)position) << 17 | (uint64_t)token;
 }
 
 void fake_read_cell(fake_context *c, uint64_t cell) {
     c->paged = c->paged * 0x100000001b3ULL + cell;
-    c->poisoned |= (cell & 0xffff) == FAKE_POISON;
+    c->poisoned |= (cell & 0xffff) == FAKE_POISON || cell & FAKE_TAINTED_CELL;
     c->length++;
 }
 

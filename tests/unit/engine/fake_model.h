@@ -23,6 +23,9 @@ typedef struct {
     const uint32_t *mask; /* or NULL */
 } fake_sampler;
 
+/* Set in a cell that a later row's NaN has reached. */
+enum { FAKE_TAINTED_CELL = 1 << 16 };
+
 /* What a token leaves in the paged cache, and how the cells before a row are read. */
 uint64_t fake_cell(int32_t token, int32_t position);
 void fake_read_cell(fake_context *c, uint64_t cell);

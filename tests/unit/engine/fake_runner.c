@@ -171,6 +171,13 @@ static void apply(const fake_runner *f, step_rule rule, int index) {
         rule_apply(rule, &f->tables, index, phase, 0, 1);
 }
 
+static bool spreads_nan(const fake_runner *f, const step_seq *seq) {
+    for (int32_t i = 0; f->options.spreads_nans && !is_decode(seq) && i < seq->n_rows; i++)
+        if (f->tables.step.tokens[seq->first_row + i] == FAKE_POISON)
+            return true;
+    return false;
+}
+
 static void run_sequence(fake_runner *f, int index) {
     const batch *b = &f->tables.step;
     const step_seq *seq = &b->seqs[index];
@@ -183,7 +190,12 @@ static void run_sequence(fake_runner *f, int index) {
     claim_memory(f, seq);
     check_drafter_cache(f, seq);
     fake_context c = load_context(f, seq);
+    bool spreads = spreads_nan(f, seq);
+    c.poisoned |= spreads;
+    c.state += spreads; /* so the chunk's checkpoints are wrong too */
     forward(f, seq, c);
+    for (int32_t i = 0; spreads && i < seq->n_rows; i++)
+        *cell_at(f, seq, seq->position + i) |= FAKE_TAINTED_CELL;
     if (f->base.limits.slot_pages)
         store_state(f, index, c);
     apply(f, RULE_ACCEPT, index);

@@ -10,6 +10,7 @@
 typedef struct {
     step_limits limits; /* vocab_size, max_records and costs are filled in, and so is max_words if it is 0 */
     bool runs_ahead;
+    bool spreads_nans;     /* as on a GPU, FAKE_POISON also spoils the earlier rows of its chunk */
     int spoiled_percent;   /* of the drafts, which are otherwise right */
     int lost_at_step;      /* counted from 1; 0 for never */
     pthread_mutex_t *gate; /* if set, no step is collected while another thread holds it */

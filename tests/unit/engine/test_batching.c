@@ -27,6 +27,7 @@ typedef struct {
 /* How often the hard cases came up, so that the test cannot pass by missing them. */
 typedef struct {
     int64_t preempted, preempted_in_flight, preempted_while_scoring, cancelled_in_flight;
+    int64_t cancelled_before_its_nan_showed;
     int64_t cut_in_run, failed, refused, filled_the_limit;
     int64_t hit_in_reply, hit_mid_page, followed, cancelled_while_loading, waited_for_masks, moved_pages;
     cache_counts cache;
@@ -36,6 +37,7 @@ typedef struct {
 typedef struct {
     uint64_t seed, random;
     runner *runner;
+    bool spreads_nans;
     scheduler *sched;
     cache_traffic traffic;
     double now;
@@ -77,8 +79,9 @@ static fake_options draw_options(world *w) {
         l.max_words = l.max_rows + sequence_length_limit(&l) +
                       l.max_seqs * (n_token_pages + 8 + (1 + l.n_drafts) * mask_words(FAKE_VOCAB));
     l.schedules_drafts = l.n_drafts && one_in(w, 4);
-    l.checks_prefills = w->seed % 5 < 2;
+    l.checks_prefills = w->seed % 5 < 3;
     fake_options options = {.limits = l, .runs_ahead = !one_in(w, 3)};
+    options.spreads_nans = w->spreads_nans = l.checks_prefills && w->seed % 5 > 0;
     options.spoiled_percent = (int[]){0, 15, 50, 100}[draw(w, 0, 3)];
     options.bus = (fake_bus){draw(w, 0, 30), one_in(w, 3) ? 15 : 0};
     return options;
@@ -103,7 +106,10 @@ static void draw_prompt(world *w, kaon_request *r, int32_t *prompt, int limit) {
     }
     for (int i = 0; i < r->n_prompt; i++)
         prompt[i] = i < n_same ? earlier->said.ids[i] : draw(w, 0, 255);
-    if (one_in(w, 20))
+    for (int i = 0; i < r->n_prompt; i++)
+        if (prompt[i] == FAKE_POISON && !one_in(w, 4))
+            prompt[i] = 'x';
+    if (one_in(w, w->spreads_nans ? 4 : 20))
         prompt[draw(w, 0, r->n_prompt - 1)] = FAKE_POISON;
     r->cache_salt = one_in(w, 10) ? "other" : earlier ? earlier->salt : NULL;
 }
@@ -196,7 +202,9 @@ static void apply_update(world *w, const sched_update *u) {
         w->seen->by_accepted[u->n_accepted]++;
     if (!stopped && !u->failed && !u->complete)
         return;
-    require(w, c->n_scored == expected->n_scored && c->n_tokens == expected->n_tokens);
+    /* A NaN that spreads takes the scores of its chunk with it. */
+    require(w, c->n_scored == expected->n_scored || (w->spreads_nans && u->failed));
+    require(w, c->n_tokens == expected->n_tokens);
     require(w, stopped || expected->finish == (u->failed ? KAON_FINISH_ERROR : KAON_FINISH_LENGTH));
     require(w, !u->broke_guide && stopped == (expected->finish == KAON_FINISH_STOP));
     check_hit(w, c);
@@ -247,13 +255,22 @@ static void audit(const world *w) {
         fail_msg("seed %d: %s", (int)w->seed, err.message);
 }
 
+static bool has_planned_poison(const sequence *seq) {
+    for (int32_t i = 0; i < seq->n_prefilled; i++)
+        if (seq->tokens[i] == FAKE_POISON)
+            return true;
+    return false;
+}
+
 static void cancel_some(world *w) {
     for (client *c = w->clients; c < w->clients + w->n_arrived; c++) {
         if (!c->open || !c->impatient)
             continue;
         bool is_loading = c->seq.load.n_pages && c->seq.load.epoch == cache_load_epoch(w->traffic.cache);
-        if (!one_in(w, is_loading ? 10 : 200))
+        bool hides_nan = w->spreads_nans && has_planned_poison(&c->seq);
+        if (!one_in(w, hides_nan ? 2 : is_loading ? 10 : 200))
             continue;
+        w->seen->cancelled_before_its_nan_showed += hides_nan;
         w->seen->cancelled_in_flight += c->seq.max_pending > 0;
         w->seen->cancelled_while_loading += is_loading;
         leave(w, c);
@@ -323,6 +340,7 @@ static void every_request_equals_its_solo_run(void **n_seeds) {
     assert_true(seen.failed > 0 && seen.refused > 0 && seen.filled_the_limit > 0);
     assert_true(seen.hit_in_reply > 0 && seen.hit_mid_page > 0 && seen.followed > 0 && seen.moved_pages > 0);
     assert_true(seen.cancelled_while_loading > 0 && seen.waited_for_masks > 0);
+    assert_true(seen.cancelled_before_its_nan_showed > 0);
     const cache_counts *counts = &seen.cache;
     assert_true(counts->hit_tokens[TIER_DEVICE] > 0 && counts->hit_tokens[TIER_HOST] > 0);
     assert_true(counts->lost_to_checkpoint > 0 && counts->checkpoints_dropped > 0 &&

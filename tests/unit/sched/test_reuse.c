@@ -31,7 +31,8 @@ static bench open_bench_with(int32_t slot_pages, int32_t n_pages, int32_t n_host
                           .max_records = 12,
                           .prefix_caching = true,
                           .checkpoint_interval = 8192,
-                          .n_host_pages = n_host_pages}};
+                          .n_host_pages = n_host_pages,
+                          .checks_prefills = true}};
     b.sched = sched_new(&b.limits, 0);
     b.cache = sched_cache(b.sched);
     return b;
@@ -67,27 +68,47 @@ static sequence *add_chat(bench *b, const turn *turns, int32_t max_tokens) {
 
 #define add(b, ...) add_chat(b, (turn[]){__VA_ARGS__, {0, 0}}, 5)
 
-static void step(bench *b) {
+/* A step in flight, and the result that it will have. */
+typedef struct {
+    bool is_launched;
+    kaon_token outputs[MAX_SEQS];
+    int32_t n_kept[MAX_SEQS];
+    bool is_tainted[MAX_SEQS];
+} pending;
+
+static pending launch(bench *b) {
     for (transfer_direction direction = 0; direction < N_DIRECTIONS; direction++)
         while (!b->holds_transfers[direction] && cache_awaits_transfer(b->cache, direction))
             cache_end_transfer(b->cache, direction, true);
     const step_plan *plan = sched_plan(b->sched);
-    int32_t n, n_kept[MAX_SEQS];
+    int32_t n;
     cache_take_copies(b->cache, &n);
     while (cache_next_transfer(b->cache, FROM_HOST) || cache_next_transfer(b->cache, TO_HOST))
         continue;
     if (!plan)
-        return;
-    kaon_token outputs[MAX_SEQS];
-    for (int32_t i = 0; i < plan->n_seqs; i++) {
-        n_kept[i] = plan->seqs[i].n_outputs;
-        outputs[i].token = b->last_output;
-    }
+        return (pending){0};
+    pending p = {.is_launched = true};
+    for (int32_t i = 0; i < plan->n_seqs; i++)
+        p.n_kept[i] = plan->seqs[i].n_outputs;
+    for (int32_t i = 0; i < plan->n_outputs; i++)
+        p.outputs[i].token = b->last_output;
     b->n_prefilled += plan->n_rows - plan->n_decodes;
-    const sched_update *updates = sched_commit(b->sched, &(step_result){outputs, .n_kept = n_kept}, &n);
+    return p;
+}
+
+static void commit(bench *b, const pending *p) {
+    step_result result = {.outputs = p->outputs, .n_kept = p->n_kept, .is_tainted = p->is_tainted};
+    int32_t n;
+    const sched_update *updates = sched_commit(b->sched, &result, &n);
     for (int32_t i = 0; i < n; i++)
         if (updates[i].complete || updates[i].failed)
             sched_remove(b->sched, updates[i].seq);
+}
+
+static void step(bench *b) {
+    pending p = launch(b);
+    if (p.is_launched)
+        commit(b, &p);
 }
 
 /* Returns how many of its tokens were cached. */
@@ -421,6 +442,66 @@ static void a_failed_request_leaves_only_what_others_have_proved(void **state) {
     close_bench(&b);
 }
 
+static void a_follower_waits_for_the_check_of_its_leaders_chunk(void **state) {
+    (void)state;
+    for (int is_tainted = 0; is_tainted <= 1; is_tainted++) {
+        bench b = open_bench(2000, 0);
+        sequence *leader = add(&b, {1000, 1}, {100, 2});
+        pending first = launch(&b);
+        sequence *follower = add(&b, {1000, 1}, {100, 3});
+        pending second = launch(&b);
+        assert_int_equal(follower->state, SEQ_WAITING);
+        first.is_tainted[0] = is_tainted;
+        commit(&b, &first);
+        commit(&b, &second);
+        assert_int_equal(finish(&b, follower), is_tainted ? 0 : 1000);
+        drop(&b, leader);
+        close_bench(&b);
+    }
+}
+
+/* A prompt's last token must run, so neither can follow, and both write the same page in one step. */
+static void a_page_is_not_given_up_for_an_unchecked_one(void **state) {
+    (void)state;
+    bench b = open_bench_with(0, 100, 0);
+    sequence *tainted = add(&b, {PAGE_TOKENS - 3, 1}), *clean = add(&b, {PAGE_TOKENS - 3, 1});
+    pending first = launch(&b);
+    assert_true(tainted->decoding && clean->decoding && clean->pages[0] != tainted->pages[0]);
+    first.is_tainted[0] = true;
+    commit(&b, &first);
+    assert_int_equal(clean->n_filed, 1);
+    finish(&b, clean);
+    drop(&b, tainted);
+    close_bench(&b);
+}
+
+/* Its first pages are there already and proven, and it leaves a checkpoint among them. */
+static void a_tainted_chunk_leaves_nothing_even_if_cancelled(void **state) {
+    (void)state;
+    for (int cancels = 0; cancels <= 1; cancels++) {
+        bench b = open_bench(2000, 2000);
+        ask(&b, {10, 1}, {6000, 2});
+        step(&b);
+        cache_counts before = *cache_get_counts(b.cache);
+        sequence *seq = add(&b, {10, 1}, {1000, 2}, {9000, 3});
+        pending first = launch(&b);
+        pending second = launch(&b);
+        if (cancels)
+            sched_remove(b.sched, seq);
+        first.is_tainted[0] = true;
+        commit(&b, &first);
+        commit(&b, &second);
+        drop(&b, seq);
+        step(&b);
+        step(&b);
+        const cache_counts *after = cache_get_counts(b.cache);
+        assert_true(after->checkpoints_kept > before.checkpoints_kept);
+        assert_memory_equal(after->n_pages, before.n_pages, sizeof before.n_pages);
+        assert_memory_equal(after->n_checkpoints, before.n_checkpoints, sizeof before.n_checkpoints);
+        close_bench(&b);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_chat_resumes_where_prompts_part),
@@ -442,6 +523,9 @@ int main(void) {
         cmocka_unit_test(a_failed_load_counts_nothing_for_the_host_tier),
         cmocka_unit_test(a_stalled_save_lets_go_of_its_pages),
         cmocka_unit_test(a_failed_request_leaves_only_what_others_have_proved),
+        cmocka_unit_test(a_follower_waits_for_the_check_of_its_leaders_chunk),
+        cmocka_unit_test(a_page_is_not_given_up_for_an_unchecked_one),
+        cmocka_unit_test(a_tainted_chunk_leaves_nothing_even_if_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
