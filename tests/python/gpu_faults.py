@@ -89,3 +89,12 @@ def test_neighbours_go_on_and_get_the_memory(server):
     reset(server)
     assert answers_of(ask(server, CLEAN[:62])) == answers_of(sound)
     server.wait_for_metric("kv_cache_usage_perc", 0)
+
+
+@pytest.mark.parametrize("position", [66, 70, 90, 130, 140, 180])
+def test_followers_go_on(server, position):
+    """All have one start, so some find the prefill of one that fails while that is in flight."""
+    for _ in range(8):
+        reset(server)
+        ask_together(server, [tainted_at(position), CLEAN, tainted_at(position), CLEAN[: position + 5]])
+    server.wait_for_metric("kv_cache_usage_perc", 0)
