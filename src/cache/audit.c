@@ -45,8 +45,8 @@ static recount count_afresh(const cache *c, tier t, const cache_claims *claims) 
         count_hold(&r, claims->holds[i]);
     const transfer *x;
     for (int i = 0; i < N_DIRECTIONS; i++)
-        STAILQ_FOREACH(x, &c->transfers[i].all, link)
-    count_hold(&r, x->last);
+        STAILQ_FOREACH (x, &c->transfers[i].all, link)
+            count_hold(&r, x->last);
     return r;
 }
 

@@ -96,9 +96,9 @@ uint64_t cache_load_epoch(const cache *c) {
 bool cache_pins_memory(const cache *c) {
     const transfer *x;
     for (int i = 0; i < N_DIRECTIONS; i++)
-        STAILQ_FOREACH(x, &c->transfers[i].all, link)
-    if (x->last && (i == TO_HOST || !x->first->is_forgotten))
-        return true;
+        STAILQ_FOREACH (x, &c->transfers[i].all, link)
+            if (x->last && (i == TO_HOST || !x->first->is_forgotten))
+                return true;
     return false;
 }
 
@@ -125,11 +125,11 @@ static void release_both(cache *c, transfer *x) {
  * next save to write one runs after them; and what they read from now on does not matter. */
 static void void_saves(cache *c) {
     transfer *x;
-    STAILQ_FOREACH(x, &c->transfers[TO_HOST].all, link)
-    if (x->last) {
-        c->counts.transfers_abandoned++;
-        release_both(c, x);
-    }
+    STAILQ_FOREACH (x, &c->transfers[TO_HOST].all, link)
+        if (x->last) {
+            c->counts.transfers_abandoned++;
+            release_both(c, x);
+        }
     for (cache_entry *e = TAILQ_LAST(&c->entries, entry_queue); e; e = TAILQ_PREV(e, entry_queue, age_link))
         if (e->in[TIER_HOST].is_arriving)
             entry_evict(c, e, TIER_HOST);
@@ -165,7 +165,7 @@ void cache_abandon_transfers(cache *c, transfer_direction direction) {
     }
     /* A load may still write to its pages, so it keeps them until it ends. */
     transfer *x;
-    STAILQ_FOREACH(x, &c->transfers[FROM_HOST].all, link) {
+    STAILQ_FOREACH (x, &c->transfers[FROM_HOST].all, link) {
         c->counts.transfers_abandoned += !x->first->is_forgotten;
         x->first->is_forgotten = true;
     }

@@ -131,7 +131,7 @@ transfer_state fake_memory_poll(fake_memory *m, transfer_direction direction) {
 
 void fake_memory_disturb(fake_memory *m) {
     const late_transfer *x;
-    STAILQ_FOREACH(x, &m->transfers[FROM_HOST], link)
-    for (int32_t i = 0; i < x->n_pages; i++)
-        memset(fake_memory_page(m, x->pages[i]), RUBBISH, sizeof(fake_page));
+    STAILQ_FOREACH (x, &m->transfers[FROM_HOST], link)
+        for (int32_t i = 0; i < x->n_pages; i++)
+            memset(fake_memory_page(m, x->pages[i]), RUBBISH, sizeof(fake_page));
 }
