@@ -7,6 +7,8 @@
 #include <string.h>
 
 enum { NONE = -1 };
+/* A window's symbols stay in the second-level cache. Its end seldom changes a token before the margin. */
+enum { WINDOW_BYTES = 8192, MARGIN_BYTES = 512 };
 
 typedef struct {
     int32_t rank; /* from 1; 0 where the pair does not merge */
@@ -243,13 +245,55 @@ static void merge_with_next(const bpe *b, bpe_scratch *s, const char *piece, int
         queue_merge(s, left->previous, find_merge(b, s, piece, left->previous));
 }
 
-static void merge_piece(const bpe *b, bpe_scratch *s, token_list *out, const char *piece, size_t len) {
-    int32_t n = link_bytes(b, s, piece, len);
+/* Leaves the tokens in the list of symbols, and returns what link_bytes does. */
+static int32_t merge_bytes(const bpe *b, bpe_scratch *s, const char *bytes, size_t len) {
+    int32_t n = link_bytes(b, s, bytes, len);
     for (queued_merge next; merge_queue_pop(&s->queue, &next);)
         if (s->symbols[next.at].with_next.rank == next.rank)
-            merge_with_next(b, s, piece, next.at);
-    for (int32_t at = n ? 0 : NONE; at != NONE; at = s->symbols[at].next)
+            merge_with_next(b, s, bytes, next.at);
+    return n;
+}
+
+static void push_tokens(token_list *out, const bpe_scratch *s, int32_t end) {
+    for (int32_t at = 0; at != end; at = s->symbols[at].next)
         token_list_push(out, s->symbols[at].token);
+}
+
+/* The start of the token that reaches into a whole window's margin. */
+static int32_t find_seam(const bpe_scratch *s) {
+    int32_t at = 0;
+    while (s->symbols[at].next != NONE && s->symbols[at].next <= WINDOW_BYTES - MARGIN_BYTES)
+        at = s->symbols[at].next;
+    return at;
+}
+
+/* Merges of a rank lie all over a piece, so in a long one each misses the cache. But a list of tokens is the
+ * right one exactly if no merge would cross between any two neighbours, and that depends on those two alone.
+ * So windows may be merged apart if each starts with a token that the one before has there too. False, with
+ * some tokens pushed, if one does not. */
+static bool merge_in_windows(const bpe *b, bpe_scratch *s, token_list *out, const char *piece, size_t len) {
+    for (int32_t shared_token = NONE;;) {
+        size_t window = len < WINDOW_BYTES ? len : WINDOW_BYTES;
+        bool drops_bytes = (size_t)merge_bytes(b, s, piece, window) < window;
+        if (drops_bytes || (shared_token != NONE && s->symbols[0].token != shared_token))
+            return false;
+        int32_t seam = window == len ? NONE : find_seam(s);
+        push_tokens(out, s, seam);
+        if (seam <= 0)
+            return seam == NONE;
+        shared_token = s->symbols[seam].token;
+        piece += seam;
+        len -= (size_t)seam;
+    }
+}
+
+static void merge_piece(const bpe *b, bpe_scratch *s, token_list *out, const char *piece, size_t len) {
+    int32_t before = out->n;
+    if (len > WINDOW_BYTES && merge_in_windows(b, s, out, piece, len))
+        return;
+    out->n = before;
+    if (merge_bytes(b, s, piece, len))
+        push_tokens(out, s, NONE);
 }
 
 void bpe_encode(const bpe *b, bpe_scratch *scratch, token_list *out, const char *piece, size_t len) {

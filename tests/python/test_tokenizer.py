@@ -5,7 +5,9 @@ import json
 import random
 import subprocess
 import unicodedata
+from itertools import pairwise
 from pathlib import Path
+from string import ascii_letters
 
 import pytest
 from matrices import quick_and_full
@@ -231,6 +233,35 @@ def test_long_pieces_merge_in_the_references_order(pair):
     texts = ["".join(rng.choices(letters, k=20000)) for letters in ["l", "el", "aeinrst", " \n", "=-"]]
     wanted = [pair.reference().encode(text, add_special_tokens=False).ids for text in texts]
     assert [answer["ids"] for answer in pair.ask({"text": text} for text in texts)] == wanted
+
+
+def with_merges(merges, lacking=""):
+    tokens = [char for char in sorted(pre.ByteLevel.alphabet()) if char not in lacking]
+    tokens += [left + right for left, right in merges]
+    made = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    made.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    made.decoder = decoders.ByteLevel()
+    return made
+
+
+# No pair of neighbours comes twice in it, so merging from the right makes its first token depend on its end.
+CHAIN = "".join(a + "".join(a + b for b in ascii_letters[i + 1 :]) for i, a in enumerate(ascii_letters))
+LONG_PIECES = {
+    "far_reach": (
+        with_merges(list(pairwise(CHAIN))[::-1]),
+        ["." * lead + CHAIN[:end] for lead in (7000, 7001, 15000) for end in (-1, -2)],
+    ),
+    "huge_tokens": (with_merges([("a" * 2**n,) * 2 for n in range(15)]), ["a" * 50000, "b" + "a" * 50000]),
+    "dropped_bytes": (with_merges([("a", "b")], lacking="c"), ["ab" * 9000 + "acb" * 9000, "c" * 9000]),
+    "near_the_windows_size": (with_merges([("a", "b")]), [("ab" * 9000)[:n] for n in (8192, 8193, 15873)]),
+}
+
+
+@pytest.mark.parametrize("name", LONG_PIECES)
+def test_the_windows_of_a_long_piece_change_no_token(write, name):
+    reference, texts = LONG_PIECES[name]
+    answers = write(reference.to_str().encode()).ask({"text": text} for text in texts)
+    assert answers == [{"ids": reference.encode(text).ids} for text in texts]
 
 
 def test_a_pattern_that_explodes_gives_an_error(write, small_spec):
