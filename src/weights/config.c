@@ -46,21 +46,25 @@ static void merge_member(json_t *target, const char *key, json_t *value) {
 }
 
 /* Rotary settings have had three homes, each of which outranks the one before. An override must reach the
- * later ones that the config has, or it would do nothing. */
+ * later ones that the config has, or it would do nothing. The top level's keys are looked for in every home,
+ * so they need only replace what is there. */
 static void carry_rope_overrides(json_t *config, const json_t *overrides) {
     static const char *const homes[] = {"rope_parameters", "rope_scaling"};
-    static const char *const keys[] = {"rope_theta", "partial_rotary_factor"};
+    json_t *top = json_pack("{sO* sO*}", "rope_theta", json_member(overrides, "rope_theta"),
+                            "partial_rotary_factor", json_member(overrides, "partial_rotary_factor"));
     json_t *carried = json_object();
-    for (int i = 0; i < COUNT_OF(keys); i++)
-        if (json_member(overrides, keys[i]))
-            json_object_set(carried, keys[i], json_member(overrides, keys[i]));
     for (int i = 0; i < COUNT_OF(homes); i++) {
-        json_t *home = json_member(config, homes[i]);
-        json_object_update(carried, json_member(overrides, homes[i]));
+        json_t *home = json_member(config, homes[i]), *given = json_member(overrides, homes[i]);
+        /* The newer name outranks the older too. */
+        if (json_member(given, "type"))
+            json_object_set(carried, "rope_type", json_member(given, "type"));
+        json_object_update(carried, given);
+        json_object_update_existing(home, top);
         if (json_object_size(home))
             json_object_update(home, carried);
     }
     json_decref(carried);
+    json_decref(top);
 }
 
 static bool apply_overrides(json_t *config, const char *text, kaon_error *err) {

@@ -17,6 +17,10 @@ def test_the_sheets_totals(plan):
     assert found.bytes["before rounding"] == 890
 
 
+def test_an_override_of_rope_theta_stays_out_of_the_scaling(plan):
+    assert plan(DEEPSEEK, rope_theta=20000).text == plan(DEEPSEEK).text
+
+
 def test_the_sheets_smallest_sets(plan):
     found = plan(DEEPSEEK, *DRAFT)
     assert not found.fits and found.fewest == {"H100": "-tp 8", "H200": "-tp 4"}

@@ -284,6 +284,10 @@ static void a_rotary_override_reaches_the_home_that_counts(void **state) {
         {"{'rope_scaling':{'factor':8,'low':1}}", "{'rope_parameters':{'factor':4}}",
          "{'rope_scaling':{'factor':4,'low':1},'rope_parameters':{'factor':4}}"},
         {"{'rope_theta':1,'rope_scaling':null}", "{'rope_theta':2}", "{'rope_theta':2,'rope_scaling':null}"},
+        {"{'rope_theta':1,'rope_scaling':{'factor':8}}", "{'rope_theta':2}",
+         "{'rope_theta':2,'rope_scaling':{'factor':8}}"},
+        {"{'rope_parameters':{'rope_type':'default'}}", "{'rope_parameters':{'type':'yarn'}}",
+         "{'rope_parameters':{'rope_type':'yarn','type':'yarn'}}"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         write_text("config.json", cases[i][0]);
