@@ -228,6 +228,7 @@ def test_too_little_memory_stops_the_start_with_the_sizes(kaon, weightless, flag
         ({"linear_key_head_dim": 64}, "only 128 is supported"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
         ({"rope_scaling": {}, "rope_parameters": {"rope_type": "yarn"}}, "yarn needs a factor"),
+        ({"rope_scaling": {"factor": 4}}, "rope_scaling: it has a factor, and no rope_type"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "of its own for 'full_attention'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),

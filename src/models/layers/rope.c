@@ -75,10 +75,12 @@ static bool apply_scaling(rope_config *rope, const json_t *settings, int32_t max
         const char *type;
         bool (*scale)(rope_config *rope, const scaling *s, kaon_error *err);
     } scalings[] = {{"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn}};
-    const char *type = "default";
+    const char *type = NULL;
     scaling s = {.settings = settings, .trained_positions = max_positions};
     if (!json_get_string(settings, "type", &type, err) || !json_get_string(settings, "rope_type", &type, err))
         return false;
+    if (!type)
+        return !json_member(settings, "factor") || refuse(err, "it has a factor, and no rope_type");
     if (strcmp(type, "default") == 0)
         return true;
     if (!json_get_double(settings, "factor", 1, 1e6, &s.factor, err) ||
@@ -126,7 +128,8 @@ bool rope_read_config(rope_config *rope, const json_t *text, int32_t head_dim, i
     /* In single precision, as the reference has them: at long contexts the last bit shows. */
     for (int i = 0; i < rope->dim / 2; i++)
         rope->inv_freq[i] = 1 / powf((float)rope->theta, (float)(2 * i) / (float)rope->dim);
-    return apply_scaling(rope, older ? older : parameters, max_positions, err);
+    return apply_scaling(rope, older ? older : parameters, max_positions, err) ||
+           refuse_within(err, older ? "rope_scaling" : "rope_parameters");
 }
 
 const float *rope_bind(binder *b, const rope_config *rope) {

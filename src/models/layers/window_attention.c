@@ -23,8 +23,6 @@ static bool read_rotations(window_config *c, const json_t *text, int32_t max_pos
     for (int i = 0; i < COUNT_OF(foreign); i++)
         if (json_member(scaling, foreign[i]))
             return refuse(err, "rope_scaling has %s, which this family does not use", foreign[i]);
-    if (json_member(scaling, "factor") && !json_member(scaling, "rope_type") && !json_member(scaling, "type"))
-        return refuse(err, "rope_scaling has a factor, and no rope_type");
     json_t *scaled = json_pack("{s:O*}", "rope_scaling", scaling);
     c->plain_rope.theta = plain_theta;
     c->pooled_rope.theta = pooled_theta;
