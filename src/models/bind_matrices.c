@@ -3,6 +3,7 @@
 #include "models/bind_internal.h"
 #include "models/quantisation_config.h"
 #include "ops/gpu_weights.h"
+#include "weights/scale_blocks.h"
 
 #include <assert.h>
 #include <stdio.h>
@@ -62,22 +63,18 @@ static void apply_online_rules(part_list *list, matrix_part *part, const char *f
     list->quantises_input |= is_fp8(wanted);
 }
 
+/* A row may be cut anywhere, since each rank finds the scale of its own piece. */
+static scale_block uncut_block(scaled_format format) {
+    return scale_block_of(format == SCALED_FP8_ROWS ? UNSCALED : format);
+}
+
 /* A shard must hold whole scales as stored, and as loaded for those to be the ones that one rank makes. */
 static void note_divisions(const part_list *list, const matrix_part *part, const char *full_name,
                            division by_rows) {
-    static const struct {
-        int32_t rows, cols;
-    } blocks[] = {[UNSCALED] = {1, 1},
-                  [SCALED_FP8_ROWS] = {1, 1},
-                  [SCALED_FP8_BLOCKS] = {FP8_BLOCK, FP8_BLOCK},
-                  [SCALED_MXFP4] = {1, MX_GROUP},
-                  [SCALED_FP8_SMALL_BLOCKS] = {MX_GROUP, MX_GROUP}};
     binder *b = list->b;
-    scaled_format stored = stored_format(part), loaded = loaded_format(part);
-    divided_dimension rows = {full_name, "rows", part->rows,
-                              max_int(blocks[stored].rows, blocks[loaded].rows)};
-    divided_dimension cols = {full_name, "columns", list->stored_cols,
-                              max_int(blocks[stored].cols, blocks[loaded].cols)};
+    scale_block stored = uncut_block(stored_format(part)), loaded = uncut_block(loaded_format(part));
+    divided_dimension rows = {full_name, "rows", part->rows, max_int(stored.rows, loaded.rows)};
+    divided_dimension cols = {full_name, "columns", list->stored_cols, max_int(stored.cols, loaded.cols)};
     rank_sizes_note(&b->rank_sizes, b->place, by_rows, &rows);
     rank_sizes_note(&b->rank_sizes, b->place, list->by_columns, &cols);
 }

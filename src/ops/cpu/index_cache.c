@@ -9,12 +9,9 @@
 #define KEY_FLOOR 1e-4f
 
 float index_scale(const float *values, int32_t count, float least) {
-    float largest = least;
-    for (int32_t i = 0; i < count; i++) {
-        if (!isfinite(values[i]))
-            return NAN;
-        largest = fmaxf(largest, fabsf(values[i]));
-    }
+    float largest = largest_size(values, count, least);
+    if (isnan(largest))
+        return NAN;
     int exponent;
     float fraction = frexpf(largest, &exponent);
     return ldexpf(1, fraction <= 448.0f / 512 ? exponent - 9 : exponent - 8);
