@@ -1,12 +1,12 @@
 #include "engine/ceilings.h"
 
 #include "base/clock.h"
+#include "base/cores.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "ops/ranks.h"
 
 #include <math.h>
-#include <omp.h>
 #include <string.h>
 
 /* docs/performance.md says how the cards were measured, and docs/planning.md where the links' figures are
@@ -32,11 +32,13 @@ ceilings cpu_ceilings(int32_t threads, int32_t n_ranks) {
      * slower. */
     enum { N_READERS = 8, STREAM = (1 << 23) - 1096, N_WORDS = N_READERS * STREAM, N_PASSES = 6 };
     uint64_t *words = memset(xmalloc(N_WORDS * sizeof *words), 1, N_WORDS * sizeof *words);
+    /* NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): the pragma reads it */
+    int n_threads = threads ? threads * n_ranks : usable_cores();
     double fastest = INFINITY;
     for (int pass = 0; pass < N_PASSES; pass++) {
         double start = clock_seconds();
         uint64_t sum = 0;
-#pragma omp parallel for simd reduction(+ : sum) num_threads(threads ? threads *n_ranks : omp_get_num_procs())
+#pragma omp parallel for simd reduction(+ : sum) num_threads(n_threads)
         for (int i = 0; i < STREAM; i++) {
 #pragma GCC unroll 8
             for (int stream = 0; stream < N_READERS; stream++)
