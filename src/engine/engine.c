@@ -10,6 +10,7 @@
 #include "engine/model_text.h"
 #include "engine/stats.h"
 
+#include <assert.h>
 #include <math.h>
 #include <semaphore.h>
 #include <sodium.h>
@@ -17,6 +18,8 @@
 #include <string.h>
 
 enum { DEFAULT_MAX_QUEUED = 4096 };
+
+static_assert((int)MAX_STEPS_IN_FLIGHT <= (int)STEPS_IN_FLIGHT, "a runner must hold every planned step");
 
 /* How often an engine with no step to run looks at its transfers. */
 static const double TRANSFER_POLL_SECONDS = 250e-6;

@@ -10,8 +10,6 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { STEPS_REMEMBERED = 2 };
-
 static const double LOSS_CHECK_SECONDS = 0.02;
 
 typedef struct {
@@ -23,7 +21,7 @@ typedef struct {
     runner *own;
     rank_group *group;
     order order;
-    step_size launched[STEPS_REMEMBERED];
+    step_size launched[STEPS_IN_FLIGHT];
     uint64_t n_launched, n_collected;
     transfer_state oldest[N_DIRECTIONS]; /* this rank's, kept until all ranks' have ended */
 
@@ -35,7 +33,7 @@ typedef struct {
 
 static void launch_own(lockstep *s) {
     step_plan plan = order_read_plan(&s->order);
-    s->launched[s->n_launched++ % STEPS_REMEMBERED] = (step_size){plan.n_seqs, plan.n_outputs};
+    s->launched[s->n_launched++ % STEPS_IN_FLIGHT] = (step_size){plan.n_seqs, plan.n_outputs};
     s->own->launch(s->own, &plan);
 }
 
@@ -51,7 +49,7 @@ static uint64_t hash_picks(const step_result *result, step_size size) {
 /* Each rank feeds its own picks to its next step, so ranks that differed would quietly mix two replies. */
 static bool collect_all(lockstep *s, step_result *result, kaon_error *err) {
     bool ok = s->own->collect(s->own, result, err);
-    step_size size = s->launched[s->n_collected++ % STEPS_REMEMBERED];
+    step_size size = s->launched[s->n_collected++ % STEPS_IN_FLIGHT];
     uint64_t own = ok ? hash_picks(result, size) | 1 : 0, all[MOST_RANKS];
     s->group->gather(s->group, all, &own, sizeof own);
     if (!s->group->is_whole(s->group, err))

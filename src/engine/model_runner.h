@@ -4,7 +4,7 @@
 #include "engine/host_tier.h"
 #include "engine/runner.h"
 
-enum { STEPS_IN_FLIGHT = 2, MAX_GRAPHS = 96 };
+enum { MAX_GRAPHS = 96 };
 
 typedef struct {
     int32_t n_seqs;

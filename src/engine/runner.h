@@ -5,13 +5,15 @@
 #include "ops/plan.h"
 #include "text/tokenizer.h"
 
+enum { STEPS_IN_FLIGHT = 2 };
+
 typedef struct runner runner;
 
 struct runner {
     step_limits limits;
     const char *device_name; /* NULL without a device */
     bool runs_ahead; /* launch returns before the step has run, so a second step is worth queuing behind it */
-    /* Copies what it needs of the plan. At most two steps may be launched and not collected. */
+    /* Copies what it needs of the plan. At most STEPS_IN_FLIGHT may be launched and not collected. */
     void (*launch)(runner *r, const step_plan *plan);
     /* Waits for the oldest such step. The result lasts until the next launch. Fails if the device is lost. */
     bool (*collect)(runner *r, step_result *result, kaon_error *err);
