@@ -79,8 +79,9 @@ static bool apply_scaling(rope_config *rope, const json_t *settings, int32_t max
     scaling s = {.settings = settings, .trained_positions = max_positions};
     if (!json_get_string(settings, "type", &type, err) || !json_get_string(settings, "rope_type", &type, err))
         return false;
+    const json_t *factor = json_member(settings, "factor");
     if (!type)
-        return !json_member(settings, "factor") || refuse(err, "it has a factor, and no rope_type");
+        return !factor || json_number_value(factor) == 1 || refuse(err, "it has a factor, and no rope_type");
     if (strcmp(type, "default") == 0)
         return true;
     if (!json_get_double(settings, "factor", 1, 1e6, &s.factor, err) ||
