@@ -65,12 +65,16 @@ def test_an_eval_that_cannot_run_keeps_the_load(sweep):
 def test_an_eval_does_not_clear_the_failure_of_its_load(sweep):
     settings = {"server": {"--load-dummy": True, "--max-num-seq": 4}, "eval": {"at": [1]}}
     (failure,) = sweep.write(a=entry(fixed(row(1)), settings)).run(status=1).read("failed")
-    (sweep.model / "bad.jsonl").write_text("no JSON")
-    assert sweep.run("--evals-only", "--eval-data", sweep.model / "bad.jsonl", status=1).read("failed") == [
-        failure
-    ]
     sweep.run("--evals-only")
     assert (sweep.read("failed"), len(sweep.read("eval"))) == ([failure], 1)
+
+
+def test_a_failed_eval_does_not_replace_the_failure_of_its_load(sweep):
+    (sweep.folder / "q.jsonl").write_text("not JSON\n")
+    settings = {"server": {"--max-num-seq": 4}, "eval": {"at": [1], "data": "q.jsonl", "threshold": 0}}
+    (failure,) = sweep.write(a=entry(fixed(row(1)), settings)).run(status=1).read("failed")
+    assert failure["kaon"]["stage"] != "eval"
+    assert sweep.run("--evals-only", status=1).read("failed") == [failure]
 
 
 @pytest.mark.parametrize(("victim", "name"), [(0, "server"), (1, "load")])

@@ -55,7 +55,8 @@ void split_latent_write(split_latent *s, activation *latents, const batch *b) {
     for (int rank = 0; rank < s->n_ranks; rank++) {
         device *d = rank_device(s->ranks, rank);
         d->ops->write_latents(d, latents, &s->shares[rank].layer, b);
-        harness_wait(d);
+        if (!s->fails)
+            harness_wait(d);
     }
 }
 
@@ -123,7 +124,13 @@ static void collect(const split_latent *s, activation *out, int32_t n_rows) {
     float *all = xcalloc((size_t)n_rows * out->width, sizeof *all);
     for (int64_t rank = 0; rank < s->n_ranks; rank++) {
         activation *own = s->shares[rank].out;
-        float *got = read_back(rank_device(s->ranks, (int)rank), own, FEED_PLAIN, n_rows + 1);
+        device *d = rank_device(s->ranks, (int)rank);
+        float *got = xcalloc((size_t)(n_rows + 1) * own->width, sizeof *got);
+        d->ops->read_rows(d, got, own, FEED_PLAIN, n_rows + 1);
+        if (s->fails)
+            assert_lost(d, "the test has failed the group");
+        else
+            harness_wait(d);
         assert_poisoned(got + (int64_t)n_rows * own->width, own->width);
         copy_columns(all + rank * own->width, out->width, got, own->width, n_rows);
         free(got);

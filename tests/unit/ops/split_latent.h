@@ -16,6 +16,7 @@ typedef struct {
     device *whole;
     thread_ranks *ranks;
     int n_ranks;
+    bool fails;         /* the group is to fail in its first attention */
     int64_t page_bytes; /* of all shares */
     latent_share shares[MAX_THREAD_RANKS];
 } split_latent;

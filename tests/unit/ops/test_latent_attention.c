@@ -290,8 +290,10 @@ static void open_rig(rig *r, const latent_case *c) {
         fail_msg("%s", err.message);
     if (c->n_ranks)
         r->split = split_latent_open(r->d, &r->layer, &r->up, c->n_ranks);
-    if (c->fails)
+    if (c->fails) {
+        r->split->fails = true;
         fail_ranks_after(r->split->ranks, 1);
+    }
     make_pool(r);
     const shape *s = r->c.shape;
     int query_width = s->n_heads * (s->plain_dim + s->rotary_dim), out_width = s->n_heads * s->value_dim;
