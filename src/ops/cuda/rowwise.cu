@@ -78,7 +78,8 @@ void make_plain(CudaDevice *d, CudaRows *rows, int n_rows) {
 void cuda_add_rows(device *d, activation *sum, activation *extra, const column_run *gate, int32_t n_rows) {
     launch_map<AddRows, 2>(
         as_cuda(d), {{RunReader(all_columns(sum)), RunReader({extra, 0, sum->width})}, n_rows},
-        RunWriter(all_columns(sum), FEED_PLAIN, n_rows), RunReader(gate ? *gate : column_run{sum, 0, 0}));
+        RunWriter(all_columns(sum), FEED_PLAIN, n_rows), RunReader(gate ? *gate : column_run{sum, 0, 0}),
+        d->options.rounds_as_trained && !holds_floats(extra));
     as_cuda(sum)->split = {};
 }
 

@@ -120,7 +120,8 @@ template <bool MANY>
 struct AddRows : ColumnMap<2, MANY> {
     using Map = ColumnMap<2, MANY>;
     RunWriter out;
-    RunReader gate; // of no columns if there is none
+    RunReader gate;    // of no columns if there is none
+    bool rounds_extra; // as trained, where it is still in partial sums
 
     template <class Place>
     __device__ void run(const Place &at, uint8_t *) const {
@@ -137,10 +138,12 @@ struct AddRows : ColumnMap<2, MANY> {
         float4 values[Map::ROWS][2];
         task.load(values, task.row);
 #pragma unroll
-        for (int r = 0; r < Map::ROWS; r++)
+        for (int r = 0; r < Map::ROWS; r++) {
+            const float4 extra = rounds_extra ? round_to_bf16(values[r][1]) : values[r][1];
             if (r < task.n_rows)
                 out.store4(task.row + r, task.column,
-                           values[r][0] + values[r][1] * (gate.count ? sigmoid(gates[r]) : 1));
+                           values[r][0] + extra * (gate.count ? sigmoid(gates[r]) : 1));
+        }
     }
 };
 
