@@ -45,6 +45,22 @@ void begin_softmax(running_softmax *s, const float *sinks) {
     memset(s->sums, 0, (size_t)(s->queries.n_heads * row_stride(s->value_width)) * sizeof *s->sums);
 }
 
+/* A weight times this is e^score but for a power of two, which changes no rounding. */
+static vec mantissa_of_exp(vec largest) {
+    vec exponent = largest * splat((float)M_LOG2E);
+    return exp_lanes((exponent - _mm256_floor_ps(exponent)) * splat((float)M_LN2));
+}
+
+static void round_weights(float (*weights)[MAX_SOFTMAX_HEADS], int head, int n_keys, vec largest) {
+    vec factor = mantissa_of_exp(largest);
+    float scaled[SOFTMAX_KEYS * LANES];
+    for (int64_t k = 0; k < n_keys; k++)
+        store(scaled + k * LANES, load(weights[k] + head) * factor);
+    round_to_bf16(scaled, n_keys * LANES);
+    for (int64_t k = 0; k < n_keys; k++)
+        store(weights[k] + head, load(scaled + k * LANES) / factor);
+}
+
 /* Turns the scores of LANES heads into weights, and returns how much of their earlier sums stays. */
 static vec weigh_scores(running_softmax *s, float (*scores)[MAX_SOFTMAX_HEADS], int head, int n_keys) {
     vec earlier = load(s->largest + head), largest = earlier, total = splat(0);
@@ -55,6 +71,8 @@ static vec weigh_scores(running_softmax *s, float (*scores)[MAX_SOFTMAX_HEADS], 
         store(scores[k] + head, weights);
         total += weights;
     }
+    if (s->rounds_weights)
+        round_weights(scores, head, n_keys, largest);
     vec kept = exp_lanes(earlier - largest);
     store(s->totals + head, multiply_add(load(s->totals + head), kept, total));
     store(s->largest + head, largest);

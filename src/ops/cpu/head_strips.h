@@ -31,7 +31,8 @@ void multiply_heads(float *out, int64_t out_stride, const head_strips *strips, c
 typedef struct {
     head_strips queries;
     int32_t value_width;
-    float *sums; /* [n_heads][row_stride(value_width)] of the values times e^(score - largest) */
+    bool rounds_weights; /* e^score to BF16, where it multiplies the values; the totals take it whole */
+    float *sums;         /* [n_heads][row_stride(value_width)] of the values times e^(score - largest) */
     float largest[MAX_SOFTMAX_HEADS], totals[MAX_SOFTMAX_HEADS];
 } running_softmax;
 

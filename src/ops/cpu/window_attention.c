@@ -151,6 +151,7 @@ static void attend(const void *context, int task, int thread) {
     float *scratch = scratch_of_thread(as_cpu(job->d), thread);
     running_softmax s = {.queries = {scratch + queries_offset(layer), n_heads, layer->width},
                          .value_width = layer->width,
+                         .rounds_weights = job->d->options.rounds_as_trained,
                          .sums = scratch + SOFTMAX_KEYS * row_stride(layer->width)};
     lay_out_queries(&s.queries, job, row, first_head);
     begin_softmax(&s, layer->sinks + first_head);

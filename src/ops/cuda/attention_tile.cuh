@@ -122,7 +122,9 @@ struct AttentionTile {
                 scores[i] = -INFINITY;
     }
 
-    // Masks finished scores, and sets `top` and `shrink` for them.
+    // Masks finished scores, and sets `top` and `shrink` for them. Under WHOLE_TOPS, which must start so, a
+    // weight rounds to the same BF16 mantissa whatever else its tile holds.
+    template <bool WHOLE_TOPS = false>
     __device__ void raise_top(Scores &scores, int first_token, float scale) {
         // The top may lag this far behind the true one, which spares nearly every pass over the sums.
         constexpr float SLACK = 6;
@@ -136,7 +138,8 @@ struct AttentionTile {
                 even = fmaxf(even, scores[i]);
                 odd = fmaxf(odd, scores[i + 1]);
             }
-            const float best = row_max(fmaxf(even, odd)) * scale;
+            const float largest = row_max(fmaxf(even, odd)) * scale,
+                        best = WHOLE_TOPS ? ceilf(largest) : largest;
             const bool rises = best > top[half] + SLACK;
             shrink[half] = rises ? quick_exp2(top[half] - best) : 1;
             top[half] = rises ? best : top[half];
@@ -145,8 +148,9 @@ struct AttentionTile {
     }
 
     // Turns finished scores into weights, in place. It leaves `sums` alone, so their product may be running.
+    template <bool WHOLE_TOPS = false>
     __device__ void softmax(Scores &scores, int first_token, float scale) {
-        raise_top(scores, first_token, scale);
+        raise_top<WHOLE_TOPS>(scores, first_token, scale);
 #pragma unroll
         for (int i = 0; i < TOKENS / 2; i++) {
             scores[i] = quick_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));

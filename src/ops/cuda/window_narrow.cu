@@ -199,7 +199,8 @@ struct Attender {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             best = fmaxf(best, scores[i] = first + i < n_keys ? scores[i] : -INFINITY);
-        best = largest_of_lanes(best);
+        // Under a whole number, a weight rounds to the same BF16 mantissa in any tile.
+        best = ceilf(largest_of_lanes(best));
         const float shrink = quick_exp2(top - best);
         top = best, total *= shrink;
 #pragma unroll

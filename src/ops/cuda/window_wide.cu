@@ -232,7 +232,7 @@ __device__ float2 score_tiles(SideTile &side, Ring &ring, const RowKeys &keys) {
         make_scores(scores, ring);
         if (tile > 0)
             barrier_arrive(ring.handed_over());
-        side.softmax(scores, -keys.keys_left(tile), SCORE_SCALE);
+        side.softmax<true>(scores, -keys.keys_left(tile), SCORE_SCALE);
         side.take_weights(scores, false);
         if (tile == n_tiles - 1)
             inverse_totals = {__fdividef(1, row_sum(side.total[0])), __fdividef(1, row_sum(side.total[1]))};
@@ -251,8 +251,11 @@ __device__ void score_rows(const WindowAttention &job, Ring ring) {
         const bool has_next = walk.next() < job.b.n_rows;
         SideTile side(-1, 0, TILE_QUERIES); // to its mask, the keys that exist are those before 0
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            side.top[half] = job.sink_top(tile_row(half)), side.total[half] = threadIdx.x % 4 == 0;
+        for (int half = 0; half < 2; half++) {
+            const float sink = job.sink_top(tile_row(half));
+            side.top[half] = ceilf(sink);
+            side.total[half] = threadIdx.x % 4 == 0 ? quick_exp2(sink - side.top[half]) : 0;
+        }
         QueryShare::finish(job, ring.shared, walk.keys.position);
         if (has_next && threadIdx.x == 0)
             prefetch_bytes(QueryShare::of_row(job, walk.next()),

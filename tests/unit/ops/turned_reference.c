@@ -43,6 +43,10 @@ static double nearest_in(const number_format *format, double x) {
     return fmax(-format->largest, fmin(format->largest, rint(x / step) * step));
 }
 
+double nearest_bf16(double x) {
+    return nearest_in(&bf16, x);
+}
+
 static void round_value(exact_row *row, int32_t i, const number_format *format, double scale) {
     double x = row->values[i] / scale, doubt = row->doubts[i] / scale;
     row->values[i] = scale * nearest_in(format, x);

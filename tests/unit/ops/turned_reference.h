@@ -16,6 +16,7 @@ typedef struct {
 rms_norm seeded_norm(device *d, uint64_t seed, int32_t width);
 end_rotation falling_rotation(device *d, int32_t dim);
 
+double nearest_bf16(double x);
 exact_row exact_row_of(const float *values, int32_t width, bool rounds_as_trained);
 /* To BF16, if the row rounds as trained. The next two end with it. */
 void exact_round(exact_row *row);

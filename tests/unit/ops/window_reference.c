@@ -59,7 +59,7 @@ window_reference window_reference_for(const window_case *c) {
                           .pooled = random_floats(7, N_POOLED_ROWS * width, 0, 2)};
     r.layer = layer_for(r.owner, c);
     bool on_gpu = tests_a_gpu();
-    r.weight_doubt = on_gpu ? 0x1p-8 : 0;
+    r.weight_doubt = on_gpu ? 0x1p-12 : 0;
     r.head_step = on_gpu ? ceil_div(c->n_heads, GPU_HEADS_JUDGED) : 1;
     uint64_t seed = 100;
     for (int64_t i = 0; i < n_keys; i++)
@@ -102,7 +102,9 @@ static exact_row attend(const window_reference *r, const double *query, double s
                         int32_t n_keys) {
     int32_t width = r->layer.width;
     exact_row row = {.width = width, .rounds_as_trained = r->c->rounds_as_trained};
-    double total = exp(sink), size = 0;
+    /* Keys are about 1 in size. A score of up to 8 sums `width` rounded terms, and a weight errs by as much
+     * as its score. */
+    double total = exp(sink), size = 0, share = 8 * sqrt(width) * 0x1p-24;
     for (int32_t k = 0; k < n_keys; k++, keys += width) {
         double score = 0;
         for (int32_t i = 0; i < width; i++)
@@ -110,16 +112,21 @@ static exact_row attend(const window_reference *r, const double *query, double s
         double weight = exp(score / sqrt(width));
         total += weight;
         size += weight;
+        double doubt = r->weight_doubt * weight;
+        if (row.rounds_as_trained) {
+            double reach = doubt + share * weight;
+            doubt += nearest_bf16(weight + reach) - nearest_bf16(weight - reach);
+            weight = nearest_bf16(weight);
+        }
         for (int32_t i = 0; i < width; i++) {
             row.values[i] += weight * keys[i];
-            row.doubts[i] += weight * fabs(keys[i]);
+            row.doubts[i] += doubt * fabs(keys[i]);
         }
     }
-    /* Keys are about 1 in size. A score of up to 8 sums `width` rounded terms, and a weight errs by as much
-     * as its score. FP32 flushes what is below 1e-38. */
+    /* FP32 flushes what is below 1e-38. */
     for (int32_t i = 0; i < width; i++) {
         row.values[i] /= total;
-        row.doubts[i] = (8 * sqrt(width) * 0x1p-24 * size + r->weight_doubt * row.doubts[i]) / total + 1e-37;
+        row.doubts[i] = (share * size + row.doubts[i]) / total + 1e-37;
     }
     return row;
 }

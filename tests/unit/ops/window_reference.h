@@ -19,10 +19,9 @@ typedef struct {
     window_layer layer;               /* without its pooled layer */
     float *key_inputs, *query_inputs; /* by text and position */
     double *keys, *queries;
-    float *pooled; /* [N_POOLED_ROWS][width], as its packing holds them */
-    /* A GPU weighs its keys in BF16. Each of its rows is judged anew, so of many heads only some are. */
-    double weight_doubt;
-    int32_t head_step;
+    float *pooled;       /* [N_POOLED_ROWS][width], as its packing holds them */
+    double weight_doubt; /* tensor cores cut off their sums */
+    int32_t head_step;   /* each of a GPU's rows is judged anew, so of many heads only some are */
 } window_reference;
 
 /* What a row sees of its text: the positions from `first` to before `end`, and `chosen`. */
