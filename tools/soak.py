@@ -12,10 +12,9 @@ import math
 import random
 import re
 import shlex
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -28,7 +27,12 @@ from trained_checks import require
 N_ROUNDS, N_CLIENTS, FLOOD = 10, 8, 16
 SIZES = ["--served-model-name", "m", "--max-model-len", "704", "--max-num-seqs", "4"]
 TIGHT = ["--kv-cache-tokens", "768", "--max-num-batched-tokens", "128", "--max-queued-requests", "8"]
+ALONE = ["--no-enable-prefix-caching", "--kv-cache-tokens", "1024"]
 HABITS = {"whole": 400, "streamed": 400, "slow": 50, "gone": 100, "malformed": 20, "flood": 3, "reset": 2}
+
+
+def largest_move(found: Sequence[float], wanted: Sequence[float]) -> float:
+    return max((abs(a - b) for a, b in zip(found, wanted, strict=True)), default=0)
 
 
 class Traffic:
@@ -38,6 +42,8 @@ class Traffic:
         self.address, self.seed, self.solo = url.removeprefix("http://"), seed, solo
         self.is_exact = is_exact
         self.numbers = itertools.count()
+        self.departures: set[Answer] = set()  # those that took other tokens than their solo runs
+        self.moves = [0.0]  # of the others: the largest change in a log-probability
 
     def send(self, path: str, body: Json) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
@@ -54,10 +60,14 @@ class Traffic:
             return "overloaded"
         require(reply.status == 200, f"{case} gave {reply.status}: {data[:500]!r}")
         answer = read_answer(case.path, data)
-        if wanted == (answer if self.is_exact else answer._replace(logprobs=wanted.logprobs)):
+        if self.is_exact:
+            require(answer == wanted, f"{case}\n  gave {answer}\n  alone {wanted}")
+        if answer._replace(logprobs=wanted.logprobs) == wanted:
+            self.moves.append(largest_move(answer.logprobs, wanted.logprobs))
             return "equal"
-        print(f"{case}\n  gave {answer}\n  alone {wanted}", file=sys.stderr)
-        return "different"
+        if answer.ids:
+            self.departures.add(answer)
+        return "different" if answer.ids else "different, without scores"
 
     def flood(self, chosen: list[tuple[Case, Answer]]) -> list[str]:
         with ExitStack() as stack:
@@ -148,10 +158,20 @@ def count_hard_cases(server: HttpClient, outcomes: Counter[str]) -> dict[str, in
 
 
 def answer_alone(command: list[str], cases: list[Case]) -> list[tuple[Case, Answer]]:
-    with serving([*command, "--no-enable-prefix-caching", "--kv-cache-tokens", "1024"]) as url:
+    with serving([*command, *ALONE]) as url:
         server = HttpClient(url)
         replies = [json.dumps(server.ask(case.path, **case.body)).encode() for case in cases]
     return [(case, read_answer(case.path, reply)) for case, reply in zip(cases, replies, strict=True)]
+
+
+def rescore_alone(command: list[str], answers: set[Answer]) -> Iterator[float]:
+    """A rounding may flip a token, but each score must still be that of the tokens before it."""
+    with serving([*command, *ALONE]) as url:
+        server = HttpClient(url)
+        for answer in answers:
+            reply = server.ask("/v1/completions", prompt=answer.ids, echo=True, logprobs=0, max_tokens=0)
+            scores = reply["choices"][0]["logprobs"]["token_logprobs"]
+            yield largest_move(answer.logprobs, scores[-answer.n_tokens :])
 
 
 def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: int) -> None:
@@ -164,8 +184,8 @@ def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: in
         print(f"{outcomes.total()} requests, {memory[-1]:.2f} MiB: {dict(outcomes)}", flush=True)
     hard_cases, growth = count_hard_cases(server, outcomes), memory[-1] - memory[N_ROUNDS // 2 - 1]
     print(f"{hard_cases}\nmemory grew by {growth:.2f} MiB in the second half")
-    n_answers = outcomes["equal"] + outcomes["different"]
-    require(outcomes["different"] <= args.may_differ * n_answers, "answers differ from their solo runs")
+    n_different = outcomes["different"] + outcomes["different, without scores"]
+    require(n_different <= args.may_differ * (outcomes["equal"] + n_different), "too many answers differ")
     require(growth <= args.may_grow, "memory grows")
     require(all(hard_cases.values()), "some hard case never came up")
 
@@ -183,6 +203,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host-gib", default="0.5", help="the host tier; default: %(default)s")
     parser.add_argument("--cases", type=int, default=300, help="different requests; default: %(default)s")
     parser.add_argument("--may-differ", type=float, default=0, help="a share of the texts, for a GPU")
+    parser.add_argument(
+        "--may-move", type=float, default=0.5, help="a score's limit then; default: %(default)s"
+    )
     parser.add_argument("--may-grow", type=float, default=4, help="MiB; default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
@@ -193,7 +216,14 @@ def main() -> None:
     plain = [args.kaon, "serve", args.model, *SIZES, *args.flags]
     solo = answer_alone(plain, draw_cases(args.seed, args.cases))
     with running([*plain, *TIGHT, *args.drafts, "--kv-offloading-size", args.host_gib]) as (url, pid):
-        soak(args, Traffic(url, args.seed, solo, is_exact=not args.may_differ), HttpClient(url), pid)
+        traffic = Traffic(url, args.seed, solo, is_exact=not args.may_differ)
+        soak(args, traffic, HttpClient(url), pid)
+    if args.may_differ:
+        of_equal, of_others = max(traffic.moves), max(rescore_alone(plain, traffic.departures), default=0)
+        print(
+            f"log-probabilities moved by at most {of_equal:.3f} in equal answers, {of_others:.3f} in others"
+        )
+        require(max(of_equal, of_others) <= args.may_move, "log-probabilities moved too far")
     print("passed")
 
 

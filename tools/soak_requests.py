@@ -14,6 +14,7 @@ SCHEMA = {
     "required": ["ok", "word"],
 }
 N_STARTS = 6
+WITH_IDS = {"return_token_ids": True}
 
 
 class Case(NamedTuple):
@@ -24,7 +25,8 @@ class Case(NamedTuple):
 class Answer(NamedTuple):
     text: str  # with its reasoning
     n_tokens: int
-    logprobs: list[float]
+    logprobs: tuple[float, ...] = ()
+    ids: tuple[int, ...] = ()  # the prompt's and its own, if it has log-probabilities
 
 
 def draw_text(rng: random.Random, most_characters: int) -> str:
@@ -35,7 +37,7 @@ def draw_case(rng: random.Random, system: str) -> Case:
     question, n_tokens = draw_text(rng, 100), rng.choice([1, 4, 8, 16, 32])
     turns = [{"role": "user", "content": question}]
     sampling = rng.choice([{"temperature": 0}, {"temperature": 1, "seed": rng.randrange(1000)}])
-    completion = {"prompt": system + question, "max_tokens": n_tokens, "logprobs": 1, **sampling}
+    completion = {"prompt": system + question, "max_tokens": n_tokens, "logprobs": 1, **WITH_IDS, **sampling}
     chat = {"messages": [{"role": "system", "content": system}, *turns], "max_tokens": n_tokens, **sampling}
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
     responses = {"instructions": system, "input": question, "max_output_tokens": max(n_tokens, 16)}
@@ -47,7 +49,7 @@ def draw_case(rng: random.Random, system: str) -> Case:
     return rng.choice(
         [
             Case("/v1/completions", completion),
-            Case("/v1/chat/completions", chat | {"logprobs": True}),
+            Case("/v1/chat/completions", chat | {"logprobs": True} | WITH_IDS),
             Case("/v1/chat/completions", chat | {"response_format": form}),
             Case("/v1/responses", responses | sampling),
             Case("/v1/messages", messages),
@@ -66,10 +68,17 @@ def join(parts: list[Json], *keys: str) -> str:
     return "".join(part.get(key) or "" for part in parts for key in keys)
 
 
+def read_ids(events: list[Json]) -> tuple[int, ...]:
+    parts = [part for event in events for part in (event, *event["choices"])]
+    return tuple(i for key in ("prompt_token_ids", "token_ids") for p in parts for i in p.get(key) or [])
+
+
 def read_completion(events: list[Json]) -> Answer:
     choices = [choice for event in events for choice in event["choices"]]
     scores = [value for c in choices for value in (c.get("logprobs") or {}).get("token_logprobs", [])]
-    return Answer(join(choices, "text"), events[-1]["usage"]["completion_tokens"], scores)
+    return Answer(
+        join(choices, "text"), events[-1]["usage"]["completion_tokens"], tuple(scores), read_ids(events)
+    )
 
 
 def read_chat(events: list[Json]) -> Answer:
@@ -77,19 +86,19 @@ def read_chat(events: list[Json]) -> Answer:
     parts = [choice.get("message") or choice["delta"] for choice in choices]
     scores = [item["logprob"] for c in choices for item in (c.get("logprobs") or {}).get("content") or []]
     text = join(parts, "reasoning_content", "content")
-    return Answer(text, events[-1]["usage"]["completion_tokens"], scores)
+    return Answer(text, events[-1]["usage"]["completion_tokens"], tuple(scores), read_ids(events))
 
 
 def read_response(events: list[Json]) -> Answer:
     whole = events[-1].get("response", events[-1])
     parts = [part for item in whole["output"] for part in item.get("content", [])]
-    return Answer(join(parts, "text"), whole["usage"]["output_tokens"], [])
+    return Answer(join(parts, "text"), whole["usage"]["output_tokens"])
 
 
 def read_message(events: list[Json]) -> Answer:
     parts = events[0].get("content") or [event["delta"] for event in events if "delta" in event]
     usage = [event["usage"] for event in events if "usage" in event][-1]
-    return Answer(join(parts, "thinking", "text"), usage["output_tokens"], [])
+    return Answer(join(parts, "thinking", "text"), usage["output_tokens"])
 
 
 READERS: dict[str, Callable[[list[Json]], Answer]] = {

@@ -1,6 +1,7 @@
 """A short run of tools/soak.py. KAON_SOAK_REQUESTS makes it longer."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -20,3 +21,27 @@ def test_mixed_traffic_gets_right_answers_and_leaks_nothing(build_dir, tmp_path)
     # A sanitizer holds freed memory back, which would look like growth.
     unheld = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
     subprocess.run([*command, "--flags=--device cpu --threads 1"], check=True, env=os.environ | unheld)
+
+
+@pytest.mark.full
+def test_an_inexact_soak_judges_the_scores_of_other_answers(build_dir, trained_folder):
+    """An FP8 cache, which the solo server lacks, stands in for a GPU's roundings."""
+    command = [sys.executable, ROOT / "tools/soak.py", build_dir / "kaon", trained_folder]
+    command += (
+        "--requests",
+        "100",
+        "--cases",
+        "40",
+        "--may-differ",
+        "1",
+        "--may-move",
+        "0.001",
+        "--may-grow",
+        "1000",
+    )
+    flags = "--flags=--device cpu --threads 1", "--drafts=--kv-cache-dtype fp8"
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert "moved too far" in done.stderr
+    assert all(
+        0.001 < float(move) < 1 for move in re.search(r"most (\S+) .*, (\S+) in others", done.stdout).groups()
+    )
