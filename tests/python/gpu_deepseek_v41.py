@@ -13,9 +13,9 @@ from replaying import replay, run_of
 from safetensors.torch import load_file
 from tiny_models import VOCAB, write_tiny
 
-# For the median row. A block's result has the golden data's lower limit, and the rest two roundings to BF16.
-LIMITS = {"result": 0.02, "weights": 1e-3}
-ROUNDINGS = 2**-8
+# For the median row, and for nine in ten. One flipped rounding to FP8 moves a block's result by about 2 %.
+ROUNDINGS = 2**-8, 2**-7
+LIMITS = {"result": (2**-8, 0.04), "weights": (1e-3, 2e-3)}
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_one_block_rounds_as_the_reference(build_dir, golden, expected, tmp_path
 
 
 def assert_blocks_agree(build_dir, folder, scratch, gpu, tokens, n_prompt, chunk):
-    """A flipped choice of experts or rows moves a row far, so a tenth may pass twice the limit."""
+    """A flipped choice of experts or rows moves a row far, so a tenth of the rows have no limit."""
     run = tokens, n_prompt, chunk
     wanted = guided_tables(build_dir, folder, "cpu", *run, scratch / "cpu")
     found = guided_tables(build_dir, folder, gpu, *run, scratch / "gpu", scratch / "cpu")
@@ -56,8 +56,8 @@ def assert_blocks_agree(build_dir, folder, scratch, gpu, tokens, n_prompt, chunk
     for (kind, number), rows in found.items():
         median, most = row_errors(rows, wanted[kind, number]).quantile(torch.tensor([0.5, 0.9])).tolist()
         worst[kind] = [max(pair) for pair in zip(worst.get(kind, (0, 0)), (median, most), strict=True)]
-        limit = LIMITS.get(kind, ROUNDINGS)
-        if not (rows.isfinite().all() and median <= limit and most <= 2 * limit):
+        median_limit, most_limit = LIMITS.get(kind, ROUNDINGS)
+        if not (rows.isfinite().all() and median <= median_limit and most <= most_limit):
             failures.append((kind, number, median, most))
     print(*(f"{kind} {median:.1e} {most:.1e};" for kind, (median, most) in worst.items()))
     assert not failures
