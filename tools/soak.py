@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 from cache_checks import settled_stats
 from server_process import PATIENCE_SECONDS, HttpClient, running, serving
@@ -31,8 +32,17 @@ ALONE = ["--no-enable-prefix-caching", "--kv-cache-tokens", "1024"]
 HABITS = {"whole": 400, "streamed": 400, "slow": 50, "gone": 100, "malformed": 20, "flood": 3, "reset": 2}
 
 
-def largest_move(found: Sequence[float], wanted: Sequence[float]) -> float:
-    return max((abs(a - b) for a, b in zip(found, wanted, strict=True)), default=0)
+class Move(NamedTuple):
+    """The largest change among an answer's log-probabilities."""
+
+    size: float
+    place: int  # among the ids
+    ids: tuple[int, ...]
+
+
+def largest_move(answer: Answer, scores: Sequence[float]) -> Move:
+    sizes = [abs(a - b) for a, b in zip(answer.logprobs, scores, strict=True)]
+    return Move(max(sizes), len(answer.ids) - len(sizes) + sizes.index(max(sizes)), answer.ids)
 
 
 class Traffic:
@@ -43,7 +53,7 @@ class Traffic:
         self.is_exact = is_exact
         self.numbers = itertools.count()
         self.departures: set[Answer] = set()  # those that took other tokens than their solo runs
-        self.moves = [0.0]  # of the others: the largest change in a log-probability
+        self.moves: list[Move] = []  # of the others
 
     def send(self, path: str, body: Json) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
@@ -63,7 +73,8 @@ class Traffic:
         if self.is_exact:
             require(answer == wanted, f"{case}\n  gave {answer}\n  alone {wanted}")
         if answer._replace(logprobs=wanted.logprobs) == wanted:
-            self.moves.append(largest_move(answer.logprobs, wanted.logprobs))
+            if answer.ids:
+                self.moves.append(largest_move(wanted, answer.logprobs))
             return "equal"
         if answer.ids:
             self.departures.add(answer)
@@ -164,14 +175,28 @@ def answer_alone(command: list[str], cases: list[Case]) -> list[tuple[Case, Answ
     return [(case, read_answer(case.path, reply)) for case, reply in zip(cases, replies, strict=True)]
 
 
-def rescore_alone(command: list[str], answers: set[Answer]) -> Iterator[float]:
+def rescore_alone(command: list[str], answers: set[Answer]) -> Iterator[Move]:
     """A rounding may flip a token, but each score must still be that of the tokens before it."""
     with serving([*command, *ALONE]) as url:
         server = HttpClient(url)
         for answer in answers:
             reply = server.ask("/v1/completions", prompt=answer.ids, echo=True, logprobs=0, max_tokens=0)
             scores = reply["choices"][0]["logprobs"]["token_logprobs"]
-            yield largest_move(answer.logprobs, scores[-answer.n_tokens :])
+            yield largest_move(answer, scores[-answer.n_tokens :])
+
+
+def require_small(moves: dict[str, list[Move]], limit: float) -> None:
+    """Roundings give a smooth tail, and a fault a few outliers. The ids let a reference score the worst."""
+    findings = []
+    for kind, some in moves.items():
+        largest = [f"{move.size:.3f}" for move in sorted(set(some), reverse=True)[:8]]
+        findings.append(
+            f"log-probabilities of {len(some)} {kind} answers moved by {', '.join(largest)} and less"
+        )
+    worst = max(itertools.chain(*moves.values()))
+    report = "; ".join(findings)
+    require(worst.size <= limit, f"{report}; too far for the last of {worst.ids[: worst.place + 1]}")
+    print(report)
 
 
 def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: int) -> None:
@@ -219,11 +244,9 @@ def main() -> None:
         traffic = Traffic(url, args.seed, solo, is_exact=not args.may_differ)
         soak(args, traffic, HttpClient(url), pid)
     if args.may_differ:
-        of_equal, of_others = max(traffic.moves), max(rescore_alone(plain, traffic.departures), default=0)
-        print(
-            f"log-probabilities moved by at most {of_equal:.3f} in equal answers, {of_others:.3f} in others"
+        require_small(
+            {"equal": traffic.moves, "other": list(rescore_alone(plain, traffic.departures))}, args.may_move
         )
-        require(max(of_equal, of_others) <= args.may_move, "log-probabilities moved too far")
     print("passed")
 
 

@@ -41,7 +41,7 @@ static bool find_rate(double *rate, ceilings *c, const kaon_options *options, co
 static json_t *describe_floor(const kaon_options *engine, const floor_query *q, kaon_error *err) {
     floor_load load = {q->n_clients, q->input_len, q->output_len, q->acceptance_length};
     ceilings c;
-    double rate;
+    double rate = 0;
     if (!find_rate(&rate, &c, engine, q->device, &load, err))
         return NULL;
     return json_pack("{sf sf sf sf sf ss sf}", "tput_per_gpu", rate * (1 + q->input_len / q->output_len),
