@@ -37,12 +37,16 @@ class Move(NamedTuple):
 
     size: float
     place: int  # among the ids
+    scores: tuple[float, float]  # in traffic, and alone
+    n_like_it: int  # a bad state spoils many tokens, and a bad logit one
     ids: tuple[int, ...]
 
 
 def largest_move(answer: Answer, scores: Sequence[float]) -> Move:
     sizes = [abs(a - b) for a, b in zip(answer.logprobs, scores, strict=True)]
-    return Move(max(sizes), len(answer.ids) - len(sizes) + sizes.index(max(sizes)), answer.ids)
+    size, at = max(zip(sizes, range(len(sizes)), strict=True))
+    place, n_like_it = len(answer.ids) - len(sizes) + at, sum(other > size / 4 for other in sizes)
+    return Move(size, place, (answer.logprobs[at], scores[at]), n_like_it, answer.ids)
 
 
 class Traffic:
@@ -53,7 +57,7 @@ class Traffic:
         self.is_exact = is_exact
         self.numbers = itertools.count()
         self.departures: set[Answer] = set()  # those that took other tokens than their solo runs
-        self.moves: list[Move] = []  # of the others
+        self.moves: set[Move] = set()  # of the others
 
     def send(self, path: str, body: Json) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
@@ -74,7 +78,7 @@ class Traffic:
             require(answer == wanted, f"{case}\n  gave {answer}\n  alone {wanted}")
         if answer._replace(logprobs=wanted.logprobs) == wanted:
             if answer.ids:
-                self.moves.append(largest_move(wanted, answer.logprobs))
+                self.moves.add(largest_move(answer, wanted.logprobs))
             return "equal"
         if answer.ids:
             self.departures.add(answer)
@@ -185,17 +189,15 @@ def rescore_alone(command: list[str], answers: set[Answer]) -> Iterator[Move]:
             yield largest_move(answer, scores[-answer.n_tokens :])
 
 
-def require_small(moves: dict[str, list[Move]], limit: float) -> None:
+def require_small(moves: dict[str, set[Move]], limit: float) -> None:
     """Roundings give a smooth tail, and a fault a few outliers. The ids let a reference score the worst."""
     findings = []
     for kind, some in moves.items():
-        largest = [f"{move.size:.3f}" for move in sorted(set(some), reverse=True)[:8]]
-        findings.append(
-            f"log-probabilities of {len(some)} {kind} answers moved by {', '.join(largest)} and less"
-        )
+        largest = [f"{move.size:.3f}" for move in sorted(some, reverse=True)[:8]]
+        findings.append(f"log-probabilities of {kind} answers moved by {', '.join(largest)} and less")
     worst = max(itertools.chain(*moves.values()))
     report = "; ".join(findings)
-    require(worst.size <= limit, f"{report}; too far for the last of {worst.ids[: worst.place + 1]}")
+    require(worst.size <= limit, f"{report}; too far: {worst}")
     print(report)
 
 
@@ -245,7 +247,7 @@ def main() -> None:
         soak(args, traffic, HttpClient(url), pid)
     if args.may_differ:
         require_small(
-            {"equal": traffic.moves, "other": list(rescore_alone(plain, traffic.departures))}, args.may_move
+            {"equal": traffic.moves, "other": set(rescore_alone(plain, traffic.departures))}, args.may_move
         )
     print("passed")
 

@@ -41,6 +41,6 @@ def test_an_inexact_soak_judges_the_scores_of_other_answers(build_dir, trained_f
     )
     flags = "--flags=--device cpu --threads 1", "--drafts=--kv-cache-dtype fp8"
     done = subprocess.run([*command, *flags], capture_output=True, text=True)
-    assert done.returncode == 1 and "too far for the last of" in done.stderr
+    assert done.returncode == 1 and "too far: Move(" in done.stderr
     equal, other = map(float, re.findall(r"answers moved by ([\d.]+)", done.stderr))
     assert 0.001 < equal < 1 and 0.001 < other < 1

@@ -49,7 +49,7 @@ static void open_rig(rig *r, const peers_case *p, device_options options) {
                .alone = new_fixture(harness_open_with(options), &p->c)};
     for (int rank = 0; rank < N_RANKS; rank++) {
         r->of_rank[rank] = new_fixture(rank_device(r->ranks, rank), &p->c);
-        const rank_group *sharing = r->of_rank[rank].d->options.context_ranks;
+        const rank_group *sharing = rank_device(r->ranks, rank)->options.context_ranks;
         if (sharing)
             deal_pages(&r->of_rank[rank], sharing);
     }

@@ -270,8 +270,10 @@ static void cuda_packs_as_pack_row_does(void **state) {
     for (int exponent = -136; exponent < 124; exponent++) {
         float *inputs = random_floats((uint64_t)exponent, PAGE_TOKENS * WIDTH, 0, 1), weights[WIDTH];
         round_through(inputs, DT_BF16, (int64_t)PAGE_TOKENS * WIDTH); /* only pooling would round them */
-        for (int i = 0; i < WIDTH; i++)
-            weights[i] = ldexpf(1 + (float)(i / PACKED_GROUP) / 4, exponent);
+        for (int i = 0; i < WIDTH; i++) {
+            int group = i / PACKED_GROUP;
+            weights[i] = ldexpf(1 + (float)group / 4, exponent);
+        }
         r.device_layer.norm.weight = r.device_layer.key_norm.weight = to_device(r.d, weights, sizeof weights);
         r.d->ops->write_rows(r.d, r.in, inputs, PAGE_TOKENS);
         r.d->ops->write_rows(r.d, r.keys, inputs, PAGE_TOKENS);
