@@ -48,10 +48,10 @@ static void open_rig(rig *r, const peers_case *p, device_options options) {
     *r = (rig){.ranks = thread_ranks_open(N_RANKS, p->n_context_ranks, options),
                .alone = new_fixture(harness_open_with(options), &p->c)};
     for (int rank = 0; rank < N_RANKS; rank++) {
-        r->of_rank[rank] = new_fixture(rank_device(r->ranks, rank), &p->c);
-        const rank_group *sharing = rank_device(r->ranks, rank)->options.context_ranks;
-        if (sharing)
-            deal_pages(&r->of_rank[rank], sharing);
+        fixture f = new_fixture(rank_device(r->ranks, rank), &p->c);
+        if (f.d->options.context_ranks)
+            deal_pages(&f, f.d->options.context_ranks);
+        r->of_rank[rank] = f;
     }
 }
 
