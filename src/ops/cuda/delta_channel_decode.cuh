@@ -295,6 +295,7 @@ struct Decode {
 #pragma unroll
         for (int i = 0; i < TILE_QUADS; i++)
             tile[i] = s.state[i][thread];
+        fence_async_proxy(); // the next state will be copied over this one
         at.sync();
         fetch_next();
         apply_records(tile);

@@ -330,6 +330,7 @@ struct Writer {
             for (int half = 0; half < 2; half++)
                 raw[pass][half] = *reinterpret_cast<const uint4 *>(
                     first + pass * PASS_ROWS * HeadTile::ROW_BYTES + half * HeadTile::HALF_BYTES);
+        fence_async_proxy(); // the loads may be queued behind a checkpoint's stores
         sync_named(1, WRITERS);
         fetch(chunk + STAGES);
 #pragma unroll

@@ -23,6 +23,7 @@ __device__ inline void barrier_invalidate(uint32_t barrier) {
 }
 
 // Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
+// It also ends its reads, which a barrier does not: a copy issued after one can overtake a waiting load.
 __device__ inline void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

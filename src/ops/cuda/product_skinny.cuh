@@ -185,6 +185,8 @@ __device__ void multiply_tile(float (&sums)[M / 2], Sum (&tile)[M / 2], const Ri
         if constexpr (V == Values::FP8)
             scales[j] = {scales[j].x * *w_scale, scales[j].y * *w_scale};
     }
+    if constexpr (V != Values::BF16)
+        fence_async_proxy(); // the next scales will be copied over these
     wgmma_wait<0>();
     pin_registers(tile);
     ring.release();

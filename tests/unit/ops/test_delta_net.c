@@ -31,6 +31,7 @@ typedef struct {
     int steps[MAX_STEPS][MAX_SEQS];
     bequest checkpoints[MAX_SEQS]; /* in the order of a plan's */
     int n_rounds;    /* then so many times: the last step, which only decodes, with other rows kept */
+    int n_reruns;    /* of the first step, which only prefills; each must give the same bits */
     float log_rate;  /* the middle of A_log */
     int value_shift; /* the inputs of v are multiplied by 2 to this power */
     bool alike_keys; /* all keys point nearly one way, and beta is near 1 */
@@ -114,6 +115,16 @@ static const delta_case cases[] = {
      .steps = {{2200, 70}, {DECODE, DECODE, 3, 3, DECODE, 3, 3, 3}},
      .checkpoints =
          {{0, 0, 1984, 2}, {0, 0, 1985, 3}, {0, 0, 1986, 4}, {0, 0, 2195, 5}, {0, 1, 64, 6}, {0, 1, 65, 7}}},
+    /* A checkpoint's stores hold up the loads from shared memory, which the next chunk must not overtake. */
+    {"cuda_prefills crowded by checkpoints repeat", .key_heads = 16, .value_heads = 16, .log_rate = -3,
+     .n_reruns = 1000, .steps = {{214, 192, 214, 192, 400}, {[5] = 1, 1, 1, 1, 1, 1, 1}},
+     .checkpoints = {{0, 0, 194, 5},
+                     {0, 1, 164, 6},
+                     {0, 2, 202, 7},
+                     {0, 3, 133, 8},
+                     {0, 4, 130, 9},
+                     {0, 4, 200, 10},
+                     {0, 4, 330, 11}}},
     {"prefills after folding", .decode_rows = 4, .log_rate = -4,
      .steps = {{DECODE, 30, DECODE},
                {DECODE, DECODE, 1},
@@ -544,6 +555,20 @@ static void check_rows(rig *r, step *s, feed form) {
         assert_true(isnan(s->got[(int64_t)s->b.n_rows * r->out_width + i]));
 }
 
+static void check_reruns(rig *r, step *s) {
+    size_t bytes = (size_t)s->b.n_rows * r->out_width * sizeof(float);
+    float *first = read_back(r->d, r->out, FEED_PLAIN, s->b.n_rows);
+    int n_other = 0;
+    for (int i = 0; i < r->c.n_reruns; i++) {
+        queue_op(r, &s->b);
+        r->d->ops->read_rows(r->d, s->got, r->out, FEED_PLAIN, s->b.n_rows);
+        n_other += memcmp((const char *)first, (const char *)s->got, bytes) != 0;
+    }
+    free(first);
+    if (n_other)
+        fail_msg("%d of %d reruns gave other bits", n_other, r->c.n_reruns);
+}
+
 static char *read_pool(rig *r) {
     char *bytes = xmalloc((size_t)(r->n_seqs * r->slot_bytes));
     from_device(r->d, bytes, r->pool, r->n_seqs * r->slot_bytes);
@@ -595,6 +620,8 @@ static void run_step(rig *r, const int *actions) {
     if (!r->c.only_fp8)
         check_rows(r, &s, FEED_PLAIN);
     check_rows(r, &s, FEED_FP8);
+    if (r->c.n_reruns && r->n_steps == 0)
+        check_reruns(r, &s);
     check_pool(r, &s, before);
     free(before);
     free(s.qkvz);
