@@ -17,6 +17,8 @@ run_clang_tidy() {
         xargs -0 -n 1 -P "$(nproc)" "$(llvm_tool clang-tidy)" --quiet -p "$BUILD" --extra-arg=-fno-caret-diagnostics
 }
 
+check_shared_loads() { compile --target kaon && "$VENV/bin/python" tools/check_shared_loads.py "$BUILD/kaon"; }
+
 failed=()
 check() {
     say "$1"
@@ -42,4 +44,5 @@ check "ruff format" "$VENV/bin/ruff" format --check .
 check shellcheck shellcheck --external-sources scripts/*.sh .ci/run
 check mypy "$VENV/bin/mypy"
 check clang-tidy run_clang_tidy
+[[ -z $nvcc ]] || check "shared loads" check_shared_loads
 ((${#failed[@]} == 0)) || stop "these checks failed: ${failed[*]}"
