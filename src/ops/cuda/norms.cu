@@ -97,9 +97,11 @@ bool launch_mix(CudaDevice *d, const RowNorm &p, const BankMix &mix, int n_rows)
 // The choice must not depend on the feeds, or fusing would change the order of sums.
 bool launch_plain_norm(CudaDevice *d, const RowNorm &p, int n_rows) {
     const TileSplit &split = p.in.rows.split;
+    const bool has_many_parts = split.n_blocks && split.n_parts(0) >= 5;
     if (n_rows <= SKINNY_MAX_ROWS)
-        return (split.n_blocks && split.n_parts(0) >= 5 ? launch_spread<1, PART_ROOM, false>
-                                                        : launch_spread<2, 5, false>)(d, p, {}, n_rows);
+        return (has_many_parts ? launch_spread<1, PART_ROOM, false>
+                : n_rows <= 16 ? launch_spread<1, 5, false>
+                               : launch_spread<2, 5, false>)(d, p, {}, n_rows);
     if (d->options.quantises_inputs)
         return launch_spread<4, 0, false>(d, p, {}, n_rows);
     launch(d, norm_many, {dim3(n_rows), 32 * ceil_div(p.in.count, BAND * BANDS_PER_WARP)}, p);
