@@ -27,7 +27,7 @@ from trained_checks import require
 
 N_ROUNDS, N_CLIENTS, FLOOD = 10, 8, 16
 SIZES = ["--served-model-name", "m", "--max-model-len", "704", "--max-num-seqs", "4"]
-TIGHT = ["--kv-cache-tokens", "768", "--max-num-batched-tokens", "128", "--max-queued-requests", "8"]
+TIGHT = ["--kv-cache-tokens", "768", "--max-queued-requests", "8"]
 ALONE = ["--no-enable-prefix-caching", "--kv-cache-tokens", "1024"]
 HABITS = {"whole": 400, "streamed": 400, "slow": 50, "gone": 100, "malformed": 20, "flood": 3, "reset": 2}
 
@@ -228,6 +228,7 @@ def parse_arguments() -> argparse.Namespace:
     drafts = "--method mtp --num-speculative-tokens 3"
     parser.add_argument("--drafts", type=shlex.split, default=drafts, help="default: %(default)s")
     parser.add_argument("--host-gib", default="0.5", help="the host tier; default: %(default)s")
+    parser.add_argument("--step-rows", default="128", help="704 fits any prompt; default: %(default)s")
     parser.add_argument("--cases", type=int, default=300, help="different requests; default: %(default)s")
     parser.add_argument("--may-differ", type=float, default=0, help="a share of the texts, for a GPU")
     parser.add_argument(
@@ -242,7 +243,8 @@ def main() -> None:
     args = parse_arguments()
     plain = [args.kaon, "serve", args.model, *SIZES, *args.flags]
     solo = answer_alone(plain, draw_cases(args.seed, args.cases))
-    with running([*plain, *TIGHT, *args.drafts, "--kv-offloading-size", args.host_gib]) as (url, pid):
+    sizes = ["--max-num-batched-tokens", args.step_rows, "--kv-offloading-size", args.host_gib]
+    with running([*plain, *TIGHT, *sizes, *args.drafts]) as (url, pid):
         traffic = Traffic(url, args.seed, solo, is_exact=not args.may_differ)
         soak(args, traffic, HttpClient(url), pid)
     if args.may_differ:
