@@ -201,7 +201,13 @@ def require_small(moves: dict[str, set[Move]], limit: float) -> None:
     print(report)
 
 
-def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: int) -> None:
+def require_few_different(outcomes: Counter[str], limit: float) -> None:
+    n_different = outcomes["different"] + outcomes["different, without scores"]
+    share = n_different / (outcomes["equal"] + n_different)
+    require(share <= limit, f"{share:.1%} of the answers differ, and the limit is {limit:.1%}")
+
+
+def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: int) -> Counter[str]:
     outcomes: Counter[str] = Counter()
     memory = []
     for _ in range(N_ROUNDS):
@@ -211,10 +217,9 @@ def soak(args: argparse.Namespace, traffic: Traffic, server: HttpClient, pid: in
         print(f"{outcomes.total()} requests, {memory[-1]:.2f} MiB: {dict(outcomes)}", flush=True)
     hard_cases, growth = count_hard_cases(server, outcomes), memory[-1] - memory[N_ROUNDS // 2 - 1]
     print(f"{hard_cases}\nmemory grew by {growth:.2f} MiB in the second half")
-    n_different = outcomes["different"] + outcomes["different, without scores"]
-    require(n_different <= args.may_differ * (outcomes["equal"] + n_different), "too many answers differ")
     require(growth <= args.may_grow, "memory grows")
     require(all(hard_cases.values()), "some hard case never came up")
+    return outcomes
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -246,11 +251,13 @@ def main() -> None:
     sizes = ["--max-num-batched-tokens", args.step_rows, "--kv-offloading-size", args.host_gib]
     with running([*plain, *TIGHT, *sizes, *args.drafts]) as (url, pid):
         traffic = Traffic(url, args.seed, solo, is_exact=not args.may_differ)
-        soak(args, traffic, HttpClient(url), pid)
+        outcomes = soak(args, traffic, HttpClient(url), pid)
     if args.may_differ:
         require_small(
             {"equal": traffic.moves, "other": set(rescore_alone(plain, traffic.departures))}, args.may_move
         )
+        # Last, since only the scores tell whether many differences come from a fault.
+        require_few_different(outcomes, args.may_differ)
     print("passed")
 
 
