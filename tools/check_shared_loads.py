@@ -1,7 +1,7 @@
 """Checks that no kernel hands shared memory back to the copy engine while it is still loading from it.
 
 A barrier does not wait for a warp's loads, so a copy that follows it can overtake one that is held up. That
-gives a few wrong rows, rarely, and racecheck does not see it. The cure is fence_async_proxy before the barrier.
+gives a few wrong rows, rarely, and racecheck misses it. The cure is fence_async_proxy before the barrier.
 
 Usage: check_shared_loads.py PROGRAM
 """
