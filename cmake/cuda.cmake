@@ -15,6 +15,10 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O3 -lineinfo")
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
+  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_CUDA_COMPILER_VERSION}, and Kaon needs 13.0 or later. "
+                      "Name another with -DCMAKE_CUDA_COMPILER, or give -DKAON_CUDA=OFF for the CPU alone.")
+endif()
 string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr --compress-mode=size"
                                " -Xcompiler=-Wall,-fno-exceptions,-fno-threadsafe-statics")
 if(KAON_WERROR)

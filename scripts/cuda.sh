@@ -1,8 +1,8 @@
 # Finds a CUDA compiler, and gets one when a Hopper card would otherwise sit idle. common.sh sources it.
 # shellcheck shell=bash
 
-# Versions are MAJOR * 100 + MINOR. cuBLASLt's block scaling came in 12.9.
-OLDEST_CUDA=1209
+# The assembler of CUDA 12.9 crashes on our kernels, and older versions lack cuBLASLt's block scaling.
+OLDEST_MAJOR=13
 # The tests point this at a made-up /etc, /sys and /usr/local.
 SYSTEM_ROOT=${KAON_SYSTEM_ROOT:-}
 
@@ -27,8 +27,8 @@ driver_major() { nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\)\
 is_usable() {
     [[ $("$1" --version 2>/dev/null) =~ release\ ([0-9]+)\.([0-9]+) ]] || return
     local major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
-    if ((major * 100 + minor < OLDEST_CUDA)); then
-        say "$1 is CUDA $major.$minor, and Kaon needs 12.9 or later"
+    if ((major < OLDEST_MAJOR)); then
+        say "$1 is CUDA $major.$minor, and Kaon needs $OLDEST_MAJOR.0 or later"
     elif ((major > ${2:-$major})); then
         say "$1 is CUDA $major.$minor, and the driver runs only CUDA $2"
     elif ! "$1" -E -x c++ -include cublasLt.h /dev/null &>/dev/null; then
@@ -76,9 +76,9 @@ add_repository() {
 
 # get_toolkit may-install|never-install REASON [NEWEST_MAJOR]: sets $nvcc, or stops with the commands to run.
 get_toolkit() {
-    local release=13-0 url sudo
-    ((${3:-13} >= 12)) || stop "the NVIDIA driver runs only CUDA $3; update it, or add CUDA=off for the CPU alone"
-    ((${3:-13} >= 13)) || release=12-9
+    local release=$OLDEST_MAJOR-0 url sudo
+    ((${3:-$OLDEST_MAJOR} >= OLDEST_MAJOR)) ||
+        stop "the NVIDIA driver runs only CUDA $3, and Kaon needs $OLDEST_MAJOR; update it, or add CUDA=off for the CPU alone"
     local packages=({cuda-compiler,cuda-cudart-dev,cuda-cupti-dev,libcublas-dev}-"$release")
     url=$(keyring_url)
     if [[ $1 == may-install && $url ]]; then

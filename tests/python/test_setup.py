@@ -182,7 +182,7 @@ def test_a_hopper_card_gets_the_toolkit(machine, found):
     nvcc = machine.offers_toolkit("13.0")
     machine.gpu("9.0")
     if found == "an old toolkit":
-        machine.toolkit("12.8")
+        machine.toolkit("12.9")
     elif found == "no cuBLAS":
         machine.toolkit("13.0", whole=False)
     elif found == "no driver":
@@ -195,15 +195,15 @@ def test_a_hopper_card_gets_the_toolkit(machine, found):
 
 
 def test_the_toolkit_suits_the_driver_and_a_known_repository_is_not_added_again(machine):
-    machine.gpu("9.0", cuda="12.4")
-    machine.toolkit("13.0")
+    machine.gpu("9.0", cuda="13.2")
+    machine.toolkit("14.0")
     machine.program("bin/apt-cache")
-    nvcc = machine.offers_toolkit("12.9")
-    assert "the driver runs only CUDA 12" in machine.make("serve")
+    nvcc = machine.offers_toolkit("13.0")
+    assert "the driver runs only CUDA 13" in machine.make("serve")
     assert machine.chosen_nvcc() == nvcc
     assert not machine.calls("curl")
-    machine.gpu("9.0", cuda="11.8")
-    assert "update it" in machine.make("serve", ok=False)
+    machine.gpu("9.0", cuda="12.9")
+    assert "only CUDA 12, and Kaon needs 13; update it" in machine.make("serve", ok=False)
 
 
 @pytest.mark.parametrize(
