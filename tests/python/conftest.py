@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,11 @@ def shared():
     if not (folder / "models").is_dir():
         pytest.skip(f"the reference material is not at {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def cmake_cache(build_dir):
+    return dict(re.findall(r"^(\w+):\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.MULTILINE))
 
 
 @pytest.fixture(scope="session")

@@ -28,11 +28,10 @@ BARRIERS = ["__syncthreads()", "barrier_arrive(shared_address(&empty))", "if (n 
 
 
 @pytest.fixture
-def check(build_dir, tmp_path):
-    cache = (build_dir / "CMakeCache.txt").read_text()
-    if "KAON_CUDA:STRING=ON" not in cache:
+def check(cmake_cache, tmp_path):
+    if cmake_cache["KAON_CUDA"] != "ON":
         pytest.skip("this build has no CUDA compiler")
-    nvcc = re.search(r"^CMAKE_CUDA_COMPILER:\w+=(.*)", cache, re.MULTILINE)[1]
+    nvcc = cmake_cache["CMAKE_CUDA_COMPILER"]
 
     def run(source):
         (tmp_path / "stream.cu").write_text(source)

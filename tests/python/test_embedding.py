@@ -23,9 +23,8 @@ def prefix(build_dir, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def embed(prefix, build_dir):
-    cache = (build_dir / "CMakeCache.txt").read_text()
-    sanitizers = cache.partition("KAON_SANITIZE:STRING=")[2].partition("\n")[0]
+def embed(prefix, cmake_cache):
+    sanitizers = cmake_cache["KAON_SANITIZE"]
     flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lkaon", "-fopenmp", "-lm"]
     flags += [f"-fsanitize={sanitizers}"] if sanitizers else []
     run("cc", "-std=c17", "-Wall", "-Wextra", "-pedantic", "-Werror", EXAMPLE, *flags, "-o", prefix / "embed")
